@@ -1,0 +1,1 @@
+"""The SB3 algorithm and the parts that it is put together from."""

@@ -1,0 +1,1 @@
+"""How the networks learn. Nothing here knows of Stable-Baselines3."""

@@ -1,0 +1,82 @@
+"""Applying gradients, in a form that torch's compiler can trace."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+from torch import Tensor
+
+
+def clip_gradients(gradients: Sequence[Tensor], max_norm: float | None) -> tuple[list[Tensor], Tensor]:
+    """The gradients scaled down to ``max_norm``, and their norm. Non-finite ones become zero and do no harm."""
+    norms = [th.linalg.vector_norm(gradient) for gradient in gradients]
+    norm = norms[0] if len(norms) == 1 else th.linalg.vector_norm(th.stack(norms))
+    factor = ((max_norm or 1e30) / norm).clamp(max=1)
+    return [(gradient * factor).nan_to_num_(0.0, 0.0, 0.0) for gradient in gradients], norm
+
+
+class Descent:
+    """Steps one optimiser.
+
+    Plain Adam is written out here, on the optimiser's own state: ``Adam.step`` takes longer to call
+    than to compute for networks this small, and it cannot be traced. Any other optimiser is simply called.
+    """
+
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+        self.parameters: list[Tensor] = optimizer.param_groups[0]["params"]
+        extras = any(optimizer.defaults.get(name) for name in ("weight_decay", "amsgrad", "maximize"))
+        self.traceable = type(optimizer) is th.optim.Adam and not extras and len(self.parameters) == 1
+
+    def trainable(self) -> list[Tensor]:
+        return [parameter for parameter in self.parameters if parameter.requires_grad]
+
+    def _adam_state(self) -> dict[str, Any]:
+        state = self.optimizer.state[self.parameters[0]]
+        if not state:
+            zeros = th.zeros_like(self.parameters[0])
+            state.update(step=th.tensor(0.0), exp_avg=zeros, exp_avg_sq=zeros.clone())
+        return state
+
+    def tensors(self) -> list[Tensor]:
+        """What a traced ``apply`` changes, besides the parameters."""
+        state = self._adam_state()
+        return [state["exp_avg"], state["exp_avg_sq"]]
+
+    def begin(self, learning_rate: float) -> tuple[float, float]:
+        """Count a step. Returns its size and epsilon, with Adam's bias corrections folded in."""
+        group = self.optimizer.param_groups[0]
+        group["lr"] = learning_rate
+        if not self.traceable:
+            return 0.0, 0.0
+        step = self._adam_state()["step"].numpy()
+        step += 1
+        beta1, beta2 = group["betas"]
+        correction = math.sqrt(1 - beta2 ** float(step))
+        return learning_rate * correction / (1 - beta1 ** float(step)), group["eps"] * correction
+
+    def apply(self, gradients: Sequence[Tensor], step_size: Tensor, epsilon: Tensor) -> None:
+        if not self.traceable:
+            self.optimizer.zero_grad()
+            for parameter, gradient in zip(self.trainable(), gradients, strict=True):
+                parameter.grad = gradient
+            self.optimizer.step()
+            return
+        (gradient,), (mean, square) = gradients, self.tensors()
+        beta1, beta2 = self.optimizer.param_groups[0]["betas"]
+        mean.lerp_(gradient, 1 - beta1)
+        square.lerp_(gradient * gradient, 1 - beta2)
+        self.parameters[0].addcdiv_(mean * step_size, square.sqrt().add_(epsilon), value=-1)
+
+
+def follow(follower: th.nn.Module, leader: th.nn.Module, rate: Tensor) -> None:
+    """Move a copy's weights a share ``rate`` of the way to the original's."""
+    follower.flat.lerp_(leader.flat, rate)  # type: ignore[operator, arg-type]
+    extractor: Any = leader.features_extractor
+    if extractor is not None:
+        copy: Any = follower.features_extractor
+        for ours, theirs in zip(copy.parameters(), extractor.parameters(), strict=True):
+            ours.lerp_(theirs, rate)
+        for ours, theirs in zip(copy.buffers(), extractor.buffers(), strict=True):
+            ours.copy_(theirs)  # batch norm's statistics are averages already

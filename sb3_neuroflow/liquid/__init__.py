@@ -1,0 +1,1 @@
+"""Sparse liquid networks. Nothing here knows of Stable-Baselines3."""

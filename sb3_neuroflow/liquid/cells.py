@@ -1,0 +1,54 @@
+"""The recurrent cells. ``gates`` is (..., n_gates * neurons): the summed synaptic input of each gate."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_neuroflow.liquid.arrays import Array, ops
+
+LONGEST_INITIAL_MEMORY = 50.0  # steps
+
+
+def liquid_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
+    """The liquid time-constant equation, solved over one step with its input held.
+
+    h' = k h + (1 - k) sigmoid(gate) tanh(value),  k = sigmoid(rate) ** elapsed = exp(-elapsed / tau)
+    """
+    xp, n = ops(gates), state.shape[-1]
+    squashed = xp.sigmoid(gates[..., : 2 * n])
+    kept = squashed[..., :n]
+    if elapsed is not None:
+        kept = xp.where(elapsed == 1, kept, xp.exp(elapsed * xp.log_sigmoid(gates[..., :n])))
+    target = squashed[..., n:] * xp.tanh(gates[..., 2 * n :])
+    return target + kept * (state - target)
+
+
+def cfc_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
+    """The closed-form continuous-time cell, as in ``ncps.torch.CfCCell``.
+
+    h' = (1 - s) tanh(first) + s tanh(second),  s = sigmoid(rate * elapsed + offset)
+    """
+    xp, n = ops(gates), state.shape[-1]
+    rate = gates[..., :n] if elapsed is None else gates[..., :n] * elapsed
+    blend = xp.sigmoid(rate + gates[..., n : 2 * n])
+    first, second = xp.tanh(gates[..., 2 * n : 3 * n]), xp.tanh(gates[..., 3 * n :])
+    return first + blend * (second - first)
+
+
+def _spread_time_constants(neurons: int) -> th.Tensor:
+    return th.logspace(-0.3, th.tensor(LONGEST_INITIAL_MEMORY).log10(), neurons).log()
+
+
+class Cell(NamedTuple):
+    """A cell's equation and its gates. The first gate is the rate; ``kernel.py`` has the fast twin."""
+
+    step: Callable[[Array, Array, Array | None], Array]
+    gates: tuple[str, ...]
+    initial_rate_bias: Callable[[int], th.Tensor]
+
+
+CELLS = {
+    "liquid": Cell(liquid_step, ("rate", "gate", "value"), _spread_time_constants),
+    "cfc": Cell(cfc_step, ("rate", "offset", "first", "second"), th.zeros),
+}

@@ -1,0 +1,170 @@
+"""The cells of ``cells.py`` run through time, forward and backward, as Numba kernels.
+
+Shapes: T steps, B windows, H neurons, G gates. A cell's ``forward`` turns one step's summed gate
+inputs into activations in place; its ``backward`` reads those and writes the gates' gradients.
+"""
+
+import math
+
+import numpy as np
+from numpy import float32, ndarray
+
+from sb3_neuroflow.liquid.jit import jit
+
+_ONE, _HALF = float32(1), float32(0.5)
+# The minimax rational approximation of tanh that Eigen uses; it is exact to float32 rounding.
+_LIMIT = float32(7.90531110763549805)
+_P1, _P3, _P5 = float32(4.89352455891786e-03), float32(6.37261928875436e-04), float32(1.48572235717979e-05)
+_P7, _P9 = float32(5.12229709037114e-08), float32(-8.60467152213735e-11)
+_P11, _P13 = float32(2.00018790482477e-13), float32(-2.76076847742355e-16)
+_Q0, _Q2 = float32(4.89352518554385e-03), float32(2.26843463243900e-03)
+_Q4, _Q6 = float32(1.18534705686654e-04), float32(1.19825839466702e-06)
+
+
+@jit
+def _tanh(x: float32) -> float32:
+    """Unlike the C library's tanh, this one vectorises."""
+    x = _LIMIT if x > _LIMIT else x
+    x = -_LIMIT if x < -_LIMIT else x
+    s = x * x
+    odd = x * (_P1 + s * (_P3 + s * (_P5 + s * (_P7 + s * (_P9 + s * (_P11 + s * _P13))))))
+    return odd / (_Q0 + s * (_Q2 + s * (_Q4 + s * _Q6)))
+
+
+@jit
+def _sigmoid(x: float32) -> float32:
+    return _HALF + _HALF * _tanh(_HALF * x)
+
+
+@jit
+def _liquid_forward(gates: ndarray, before: ndarray, elapsed: ndarray, after: ndarray, kept: ndarray) -> None:
+    windows, neurons = before.shape
+    for b in range(windows):
+        if elapsed[b] != 1:
+            for j in range(neurons):
+                rate = gates[b, 0, j]
+                kept[b, j] = math.exp(elapsed[b] * (min(rate, 0.0) - math.log1p(math.exp(-abs(rate)))))
+        for g in range(2):
+            for j in range(neurons):
+                gates[b, g, j] = _sigmoid(gates[b, g, j])
+        for j in range(neurons):
+            gates[b, 2, j] = _tanh(gates[b, 2, j])
+        if elapsed[b] == 1:
+            for j in range(neurons):
+                kept[b, j] = gates[b, 0, j]
+        for j in range(neurons):
+            target = gates[b, 1, j] * gates[b, 2, j]
+            after[b, j] = target + kept[b, j] * (before[b, j] - target)
+
+
+@jit
+def _liquid_backward(
+    d_state: ndarray, gates: ndarray, before: ndarray, elapsed: ndarray, kept: ndarray, d_gates: ndarray
+) -> None:
+    windows, neurons = before.shape
+    for b in range(windows):
+        step = elapsed[b]
+        for j in range(neurons):
+            gap = before[b, j] - gates[b, 1, j] * gates[b, 2, j]
+            d_gates[b, 0, j] = d_state[b, j] * gap * step * kept[b, j] * (_ONE - gates[b, 0, j])
+        for j in range(neurons):
+            gate = gates[b, 1, j]
+            d_gates[b, 1, j] = d_state[b, j] * (_ONE - kept[b, j]) * gates[b, 2, j] * gate * (_ONE - gate)
+        for j in range(neurons):
+            value = gates[b, 2, j]
+            d_gates[b, 2, j] = d_state[b, j] * (_ONE - kept[b, j]) * gates[b, 1, j] * (_ONE - value * value)
+        for j in range(neurons):
+            d_state[b, j] *= kept[b, j]
+
+
+@jit
+def _cfc_forward(gates: ndarray, elapsed: ndarray, after: ndarray) -> None:
+    windows, neurons = after.shape
+    for b in range(windows):
+        step = elapsed[b]
+        for j in range(neurons):
+            gates[b, 1, j] = _sigmoid(gates[b, 0, j] * step + gates[b, 1, j])
+        for g in range(2, 4):
+            for j in range(neurons):
+                gates[b, g, j] = _tanh(gates[b, g, j])
+        for j in range(neurons):
+            after[b, j] = gates[b, 2, j] + gates[b, 1, j] * (gates[b, 3, j] - gates[b, 2, j])
+
+
+@jit
+def _cfc_backward(d_state: ndarray, gates: ndarray, elapsed: ndarray, d_gates: ndarray) -> None:
+    windows, neurons = d_state.shape
+    for b in range(windows):
+        for j in range(neurons):
+            blend, first, second = gates[b, 1, j], gates[b, 2, j], gates[b, 3, j]
+            d_blend = d_state[b, j] * (second - first) * blend * (_ONE - blend)
+            d_gates[b, 0, j] = d_blend * elapsed[b]
+            d_gates[b, 1, j] = d_blend
+            d_gates[b, 2, j] = d_state[b, j] * (_ONE - blend) * (_ONE - first * first)
+            d_gates[b, 3, j] = d_state[b, j] * blend * (_ONE - second * second)
+            d_state[b, j] = 0
+
+
+@jit
+def forward(
+    carries: bool, drive: ndarray, recurrent: ndarray, initial: ndarray, keep: ndarray, elapsed: ndarray
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """drive (T, B, G*H), recurrent (H, G*H), initial (B, H), keep and elapsed (T, B).
+
+    Returns the states after each step, then what ``backward`` needs.
+    """
+    steps, windows, width = drive.shape
+    neurons = initial.shape[1]
+    after = np.empty((steps, windows, neurons), float32)
+    before, kept = np.empty_like(after), np.empty_like(after)
+    gates = np.empty_like(drive)
+    by_gate = gates.reshape(steps, windows, width // neurons, neurons)
+    flat_gates, flat_drive = gates.reshape(steps, -1), drive.reshape(steps, -1)
+    for t in range(steps):
+        state = initial if t == 0 else after[t - 1]
+        for b in range(windows):
+            share = keep[t, b]
+            for j in range(neurons):
+                before[t, b, j] = state[b, j] * share
+        np.dot(before[t], recurrent, gates[t])
+        for i in range(windows * width):
+            flat_gates[t, i] += flat_drive[t, i]
+        if carries:
+            _liquid_forward(by_gate[t], before[t], elapsed[t], after[t], kept[t])
+        else:
+            _cfc_forward(by_gate[t], elapsed[t], after[t])
+    return after, before, gates, kept
+
+
+@jit
+def backward(
+    carries: bool,
+    d_after: ndarray,
+    recurrent: ndarray,
+    keep: ndarray,
+    elapsed: ndarray,
+    before: ndarray,
+    gates: ndarray,
+    kept: ndarray,
+) -> tuple[ndarray, ndarray]:
+    """The gradients of ``forward``'s drive and initial state."""
+    steps, windows, neurons = d_after.shape
+    d_gates = np.empty_like(gates)
+    shape = (steps, windows, gates.shape[2] // neurons, neurons)
+    by_gate, d_by_gate = gates.reshape(shape), d_gates.reshape(shape)
+    d_state = np.zeros((windows, neurons), float32)
+    d_through_gates = np.empty_like(d_state)
+    for t in range(steps - 1, -1, -1):
+        for b in range(windows):
+            for j in range(neurons):
+                d_state[b, j] += d_after[t, b, j]
+        if carries:
+            _liquid_backward(d_state, by_gate[t], before[t], elapsed[t], kept[t], d_by_gate[t])
+        else:
+            _cfc_backward(d_state, by_gate[t], elapsed[t], d_by_gate[t])
+        np.dot(d_gates[t], recurrent.T, d_through_gates)
+        for b in range(windows):
+            share = keep[t, b]
+            for j in range(neurons):
+                d_state[b, j] = (d_state[b, j] + d_through_gates[b, j]) * share
+    return d_gates, d_state

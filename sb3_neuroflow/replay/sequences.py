@@ -1,0 +1,131 @@
+"""A ring of steps, linked into sequences.
+
+Each step is a row, and an observation is stored once. Only the last step of a sequence keeps its
+next observation, in a small table of *ends*. A window is a walk over *nodes*: node ``2 r`` is row
+``r``, and node ``2 r + 1`` is the end that follows it. From an end the walk goes on to the env's
+next episode, or stays put if there is none. Links always point to newer rows, so overwriting the
+oldest row breaks none, and the layout does not depend on the number of envs.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sb3_neuroflow.observations import Parts
+from sb3_neuroflow.replay.table import Schema, Table
+
+NONE = -1
+
+
+class Walk(NamedTuple):
+    rows: np.ndarray  # (steps, windows)
+    is_end: np.ndarray
+
+
+class Sequences:
+    """
+    :param seen: the columns that describe an observation; ends have these too
+    :param other: the remaining columns of a step, which must include ``action``
+    """
+
+    def __init__(self, capacity: int, seen: Schema, other: Schema) -> None:
+        self.capacity, self.seen = capacity, list(seen)
+        links: Schema = {"next": ((2,), np.int32), "end": ((), np.int32), "has_past": ((), bool)}
+        self.steps = Table(seen | other | links | {"previous_action": other["action"]}, capacity)
+        self.ends = Table(seen, capacity)
+        self.count = self.cursor = self.appended = self._ends_used = 0
+        self.fresh_priority = 1.0  # for windows that have no error yet
+        self._free_ends: list[int] = []
+        self.cut(0)
+
+    def cut(self, n_envs: int) -> None:
+        """Join nothing that follows to what is stored."""
+        self.newest = np.full(n_envs, NONE)
+        self.open = np.zeros(n_envs, dtype=bool)
+
+    def continues(self, seen: Parts) -> np.ndarray:
+        """Which envs show the observation that their newest step led to, in an episode that has not ended."""
+        same = self.open.copy()
+        if np.count_nonzero(same):
+            slots = self.steps["end"].take(self.newest, mode="clip")
+            for name in self.seen:
+                same &= (self.ends[name].take(slots, 0, mode="clip") == seen[name]).all(1)
+        return same
+
+    def append(
+        self, step: Parts, next_seen: Parts, done: np.ndarray, continues: np.ndarray, past: Parts | None
+    ) -> np.ndarray:
+        """Store one step of each env, and return the rows.
+
+        :param past: ``has_past`` and ``previous_action``, if known better than from the rows before
+        """
+        n, before = len(done), self.newest
+        self.steps.reserve(min(self.count + n, self.capacity))
+        steps, rows = self.steps.columns, np.arange(self.cursor, self.cursor + n) % self.capacity
+        if past is None:
+            past = {"has_past": continues, "previous_action": steps["action"].take(before, 0, mode="clip")}
+        slots = steps["end"].take(before, mode="clip")  # a sequence that goes on keeps its end
+        if np.count_nonzero(continues) == n:
+            steps["end"][before] = NONE
+            steps["next"][before, 0] = 2 * rows
+        else:
+            steps["end"][before[continues]] = NONE
+            steps["next"][before[continues], 0] = 2 * rows[continues]
+            # A window can run on into a new episode, since that starts from zeros, but not into a fragment.
+            follows = ~continues & (before != NONE) & ~past["has_past"]
+            steps["next"][before[follows], 1] = 2 * rows[follows]
+        overwritten = self.count + n - self.capacity
+        if overwritten > 0:
+            self._free_ends += [slot for slot in steps["end"][rows[-overwritten:]].tolist() if slot != NONE]
+        for env in np.flatnonzero(~continues):
+            slots[env] = self._take_end()
+        for name, value in (*step.items(), *past.items()):
+            steps[name][rows] = value
+        for name in self.seen:
+            self.ends[name][slots] = next_seen[name]
+        steps["end"][rows], steps["next"][rows] = slots, (2 * rows + 1)[:, None]
+        self.count, self.cursor = min(self.count + n, self.capacity), (self.cursor + n) % self.capacity
+        self.newest, self.open, self.appended = rows, ~done, self.appended + n
+        return rows
+
+    def _take_end(self) -> int:
+        if self._free_ends:
+            return self._free_ends.pop()
+        self._ends_used += 1
+        self.ends.reserve(self._ends_used)
+        return self._ends_used - 1
+
+    def walk(self, starts: np.ndarray, length: int) -> Walk:
+        successor = self.steps["next"].reshape(-1)
+        nodes = [2 * starts]
+        for _ in range(length - 1):
+            nodes.append(successor.take(nodes[-1]))
+        path = np.array(nodes)
+        return Walk(path >> 1, (path & 1).astype(bool))
+
+    def observations(self, walk: Walk) -> Parts:
+        """The ``seen`` columns along a walk, each (steps, windows, size)."""
+        gathered = {name: self.steps[name].take(walk.rows, 0) for name in self.seen}
+        slots = self.steps["end"].take(walk.rows[walk.is_end])
+        if len(slots):
+            for name, values in gathered.items():
+                values[walk.is_end] = self.ends[name].take(slots, 0)
+        return gathered
+
+    def latest(self, count: int) -> np.ndarray:
+        """The newest ``count`` rows that are still stored, oldest first."""
+        return np.arange(self.cursor - min(count, self.count), self.cursor) % self.capacity
+
+    def resize(self, capacity: int) -> None:
+        """Put the rows in order of age, in a ring of a capacity that holds them all."""
+        order = self.latest(self.count)
+        shift = int(order[0]) if self.count else 0
+        self.steps = self.steps.select(order if shift else slice(self.count), capacity)
+        self.steps["next"][:] = (self.steps["next"] - 2 * shift) % (2 * self.capacity)
+        self.newest = np.where(self.newest == NONE, NONE, (self.newest - shift) % self.capacity)
+        self.ends = self.ends.select(slice(self._ends_used), capacity)
+        self.capacity, self.cursor = capacity, self.count % capacity
+
+    def __getstate__(self) -> dict[str, object]:
+        steps = self.steps.select(slice(self.count), self.capacity)
+        return {**self.__dict__, "steps": steps, "ends": self.ends.select(slice(self._ends_used), self.capacity)}
