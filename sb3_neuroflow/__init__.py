@@ -1,5 +1,21 @@
 """Reinforcement learning with memory for Stable-Baselines3."""
 
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["NeuroFlow"]
+if TYPE_CHECKING:
+    from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+    from sb3_neuroflow.controller import Controller
+    from sb3_neuroflow.ensemble import Ensemble
+    from sb3_neuroflow.policies import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy
+
+__all__ = ["CnnLiquidPolicy", "Controller", "Ensemble", "MlpLiquidPolicy", "MultiInputLiquidPolicy", "NeuroFlow"]
+
+_HOMES = {"NeuroFlow": "algorithm.neuroflow", "Controller": "controller", "Ensemble": "ensemble"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that ``neuroflow --help`` does not wait for torch."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)

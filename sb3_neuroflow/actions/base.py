@@ -73,7 +73,20 @@ class ActionType(DualModule, ABC):
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor: ...
 
     @abstractmethod
-    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
+    def probabilities(self, outputs: Array, masks: Array | None) -> Array: ...
+
+    @abstractmethod
+    def combine(
+        self, method: str, stored: Array, outputs: Array, weights: Array, normal: Array | None, masks: Array | None
+    ) -> Array:
+        """An ensemble's stored action, from arrays that have a leading axis of members. Weights sum to 1."""
+
+    @abstractmethod
+    def disagreement(self, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """How far the members' actions lie apart, from 0 to 1, (rows,)."""
+
+    @abstractmethod
+    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
         """As much of the critic's heads as can be computed without knowing the action."""
 
     @abstractmethod

@@ -109,8 +109,25 @@ class ContinuousActions(ActionType):
         stored = stored.clamp(_EDGE - 1, 1 - _EDGE)
         return -self._surprise((stored.atanh() - mean) / log_std.exp(), log_std, stored)
 
-    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
-        return critic.first_layer(w, command, features)
+    def probabilities(self, outputs: Array, masks: Array | None) -> Array:
+        raise ValueError("Box actions have a density, not probabilities. Use log_prob(actions).")
+
+    def combine(
+        self, method: str, stored: Array, outputs: Array, weights: Array, normal: Array | None, masks: Array | None
+    ) -> Array:
+        if method == "mean":
+            return (stored * weights).sum(0)
+        # The weighted median lies between the least action with half the weight at or below it, and its mirror image.
+        xp, others, half = ops(stored), stored[:, None], 0.5 - 1e-6
+        below, above = ((xp.floats(side) * weights[:, None]).sum(0) for side in (others <= stored, others >= stored))
+        return (xp.amin(xp.where(below >= half, stored, 2.0), 0) + xp.amax(xp.where(above >= half, stored, -2.0), 0)) / 2
+
+    def disagreement(self, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        deviations = self.features(stored - (stored * weights).sum(0))
+        return np.sqrt((deviations**2 * weights).sum(0)).mean(-1)
+
+    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
+        return critic.first_layer(w, context)
 
     def q_values(self, critic: Critic, w: Arrays, assessed: Tensor, action_features: Tensor) -> Tensor:
         sums = th.baddbmm(assessed, action_features.expand(critic.n_heads, -1, -1), w["action"])

@@ -143,12 +143,26 @@ class DiscreteActions(ActionType):
         total = (log_p * self.features(stored)).sum(-1)
         return th.where(total < _ILLEGAL / 2, -math.inf, total)
 
-    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
-        return critic.other_layers(w, critic.first_layer(w, command, features))
+    def combine(
+        self, method: str, stored: Array, outputs: Array, weights: Array, normal: Array | None, masks: Array | None
+    ) -> Array:
+        xp, mean = ops(outputs), (self.probabilities(outputs, masks) * weights).sum(0)
+        if method == "probabilities":
+            return self.choose(mean if normal is None else xp.log(mean + 1e-30), normal, masks)
+        # A tie goes to the action that is likelier on average, and then to the first.
+        votes = self.by_branch((self.features(stored) * weights).sum(0), -1.0)
+        tied = votes >= xp.amax(votes, -1)[..., None] - 1e-6
+        return xp.where(tied, self.by_branch(mean, -1.0), -1.0).argmax(-1) + self.constants(outputs)["start"]
+
+    def disagreement(self, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return ((stored != chosen) * weights).sum(0).mean(-1)
+
+    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
+        return critic.other_layers(w, critic.first_layer(w, context))
 
     def q_values(self, critic: Critic, w: Arrays, assessed: Tensor, action_features: Tensor) -> Tensor:
         centred = action_features - self.constants(action_features)["share"]
-        return (assessed * th.nn.functional.pad(centred, (0, 1), value=1.0)).sum(-1)
+        return (assessed * th.cat((centred, th.ones_like(centred[:, :1])), 1)).sum(-1)
 
     def pool_critics(self, q: Tensor) -> Tensor:
         return q.mean(1)  # the minimum leaves rarely tried actions undervalued for good

@@ -20,6 +20,8 @@ from sb3_neuroflow.algorithm.collector import Collector, Episodes
 from sb3_neuroflow.algorithm.persistence import PersistentAlgorithm
 from sb3_neuroflow.algorithm.process import InterruptGuard, limited_threads
 from sb3_neuroflow.algorithm.trainer import Trainer
+from sb3_neuroflow.answers import Answers, ask_trajectory
+from sb3_neuroflow.controller import Controller
 from sb3_neuroflow.learning.constraint import Multiplier
 from sb3_neuroflow.observations import ElapsedTime, ObservationLayout
 from sb3_neuroflow.policies import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy
@@ -347,3 +349,20 @@ class NeuroFlow(PersistentAlgorithm):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """The action for an observation as the training env gave it, and the state to pass to the next call."""
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def controller(self, deterministic: bool = True, track_values: bool = False) -> Controller:
+        """An object that acts on raw observations and keeps the state itself.
+
+        :param track_values: also follow the critic's memory, which ``Controller.ask`` needs
+        """
+        self.sync_statistics()
+        return Controller(self.policy, deterministic, track_values)
+
+    def ask(self, observations: Any, actions: Any, episode_starts: Any = None, action_masks: Any = None) -> Answers:
+        """What the model thinks at each step of one env's trajectory, which must begin at an episode's start.
+
+        :param observations: raw, (T, ...); tensors keep their gradients
+        :param actions: the one executed after each observation; the last may be left out
+        :param episode_starts: (T,), to put several episodes in one trajectory
+        """
+        return ask_trajectory(self.policy, observations, actions, episode_starts, action_masks)

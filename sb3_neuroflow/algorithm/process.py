@@ -13,8 +13,6 @@ from threadpoolctl import threadpool_limits
 @contextmanager
 def limited_threads(keep_torch_threads: bool) -> Iterator[None]:
     """Products this small get slower with more threads, and much slower beside another run."""
-    import scipy.linalg.cython_blas  # noqa: F401  # the kernel's BLAS must be loaded to be limited
-
     threads = th.get_num_threads()
     try:
         with threadpool_limits(1, user_api="blas"):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_neuroflow.algorithm import upkeep
+from sb3_neuroflow.algorithm import engines, upkeep
 from sb3_neuroflow.algorithm.update import METRICS, Knobs, Shape, Update
 from sb3_neuroflow.learning.optimizer import Descent
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer, Windows
@@ -31,8 +31,11 @@ class Trainer:
         self.model, self.policy = model, model.policy
         optimizers = [self.policy.critic.optimizer, self.policy.actor.optimizer, model.ent_coef_optimizer]
         self._descents = [Descent(optimizer) for optimizer in optimizers[: 2 + self._learns_temperature]]
-        self._updates: dict[tuple[Shape, int], Callable[..., Any]] = {}
+        self._engines: dict[Any, engines.Engine] = {}
         self._priorities: Any = None
+        self._steps_fitted = self.policy.units.count.item()
+        if not self._learns_temperature:
+            self.policy.units.set_temperature(model.ent_coef)
 
     @property
     def _learns_temperature(self) -> bool:
@@ -55,7 +58,7 @@ class Trainer:
     def catch_up(self, buffer: SequenceReplayBuffer) -> bool:
         """Fit statistics and compute missing states, if that is due. Returns whether states were computed."""
         model, units = self.model, self.policy.units
-        seen = units.count.item()
+        seen = self._steps_fitted
         if buffer.owner != model._identity:  # its states come from other networks, or from before any statistics
             buffer.owner, buffer.stale = model._identity, [np.arange(buffer.sequences.count)]
             buffer.unfitted = buffer.sequences.count
@@ -63,16 +66,19 @@ class Trainer:
             if not seen and self._learns_temperature and model.ent_coef != "auto":
                 units.set_temperature(float(model.ent_coef.removeprefix("auto_")))
             upkeep.fit_statistics(self.policy, buffer, temperature_has_units=model.ent_coef != "auto")
+            self._steps_fitted = units.count.item()
+            if not self._learns_temperature:  # rounding must not build up as the scale moves
+                units.set_temperature(model.ent_coef)
         if not buffer.stale:
             return False
         self.policy.set_training_mode(False)
         upkeep.compute_stale_states(self.policy, buffer)
         return True
 
-    def _starts(self, buffer: SequenceReplayBuffer, windows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    def _starts(self, buffer: SequenceReplayBuffer, windows: int) -> tuple[np.ndarray, np.ndarray]:
         model, uniform = self.model, self.model._rng.random(windows)
         if not model.prioritized_replay:
-            return (uniform * buffer.sequences.count).astype(np.int64), None
+            return (uniform * buffer.sequences.count).astype(np.int64), np.zeros(0, np.float32)
         if self._priorities is None or self._priorities.sequences is not buffer.sequences:
             from sb3_neuroflow.replay.priorities import Priorities  # imports Numba
 
@@ -86,7 +92,6 @@ class Trainer:
             gamma=model.gamma,
             tau=model.tau * (model._n_updates % model.target_update_interval == 0),
             averaging=1 / min(1 + AVERAGED_SHARE * model._n_updates, LONGEST_AVERAGE),
-            fixed_temperature=0.0 if self._learns_temperature else model.ent_coef,
             target_entropy=target_entropy,
             reward_weight=1 / (1 + multiplier),
             cost_weight=multiplier / (1 + multiplier),
@@ -94,22 +99,19 @@ class Trainer:
         adam = [number for descent, rate in zip(self._descents, rates, strict=False) for number in descent.begin(rate)]
         return np.array([*knobs, *adam], np.float32)
 
-    def _update_for(self, shape: Shape, windows: int, inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        if (shape, windows) not in self._updates:
+    def _engine(self, shape: Shape, inputs: list[np.ndarray]) -> engines.Engine:
+        key = shape, inputs[-1].shape, inputs[2].shape
+        if key not in self._engines:
             update = Update(self.policy, self._descents, shape)
-            if self.model.compile is True:
-                from sb3_neuroflow.algorithm.compiler import compile_update
-                update = compile_update(update, inputs)
-            self._updates[shape, windows] = update
-        return self._updates[shape, windows]
-
-    def _tensor(self, array: np.ndarray | None) -> Any:
-        return None if array is None else th.from_numpy(array) if self._on_cpu else th.from_numpy(array).to(self.model.device)
+            if self.model.device.type != "cpu" or not all(descent.traceable for descent in self._descents):
+                self._engines[key] = engines.plain(update)
+            else:
+                self._engines[key] = (engines.compiled if self.model.compile is True else engines.taped)(update, inputs)
+        return self._engines[key]
 
     def train(self, buffer: SequenceReplayBuffer, gradient_steps: int, batch_size: int) -> dict[str, float]:
         """Returns the values to log."""
-        model, actions, tensor = self.model, self.policy.actions, self._tensor
-        self._on_cpu = model.device.type == "cpu"
+        model, actions = self.model, self.policy.actions
         n_steps = model.n_steps or actions.default_n_steps
         shape = Shape(model.burn_in, model.sequence_length, n_steps, self._learns_temperature, model.max_grad_norm)
         count, length = -(-batch_size // shape.steps), shape.steps + n_steps
@@ -120,33 +122,26 @@ class Trainer:
             with model._guard:
                 starts, importance = self._starts(buffer, count)
                 windows, walk = buffer.windows(starts, shape.burn_in + length)
-                inputs = (
-                    Windows({key: tensor(x) for key, x in windows.observations.items()}, *map(tensor, windows[1:])),
-                    tensor(model._rng.standard_normal((length * count, actions.n_update_noise), np.float32)),
-                    tensor(importance),
-                    tensor(self._numbers(rates, target_entropy)),
-                )
-                metrics, states, errors = self._update_for(shape, count, inputs)(*inputs)
-                totals += metrics.numpy(force=True)
+                normal = model._rng.standard_normal((length * count, actions.n_update_noise), np.float32)
+                inputs = [self._numbers(rates, target_entropy), normal, importance, *windows.flat()]
+                metrics, states, *errors = self._engine(shape, inputs)(*inputs)
+                totals += metrics
                 if not math.isfinite(totals.sum()):
                     raise ValueError(
                         f"Training diverged at step {model.num_timesteps}: a loss or gradient is not finite, and was "
                         "not applied. Lower the learning rate, or go back to an earlier checkpoint."
                     )
                 if WRITE_BACK:
-                  buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states.numpy(force=True))
-                if errors is not None:
-                    self._priorities.update(starts, errors.numpy(force=True))
+                  buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states)
+                if errors:
+                    self._priorities.update(starts, *errors)
                 model._n_updates += 1
         return self._report(totals / gradient_steps, rates)
 
     def _report(self, means: np.ndarray, rates: list[float]) -> dict[str, float]:
-        model, units = self.model, self.policy.units
         report = dict(zip(METRICS, means.tolist(), strict=True))
-        report["reward_scale"] = scale = units.scale.tolist()[0]
-        report["q_mean"] *= scale
-        report["ent_coef"] = units.temperature if self._learns_temperature else model.ent_coef
         report["critic_learning_rate"], report["learning_rate"] = rates[:2]
         if not self._learns_temperature:
             del report["ent_coef_loss"]
+            report["ent_coef"] = self.model.ent_coef
         return report

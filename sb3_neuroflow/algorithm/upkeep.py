@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 from torch.utils._pytree import tree_map_only
 
-from sb3_neuroflow.algorithm.update import Unrolled
+from sb3_neuroflow.policies.unrolled import Unrolled
 from sb3_neuroflow.policies import MlpLiquidPolicy
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
 from sb3_neuroflow.replay.sequences import Walk
@@ -42,7 +42,9 @@ def replay_states(
 ) -> tuple[np.ndarray, Walk]:
     """Both networks' states after each row of the windows at ``starts``, (length, windows, width)."""
     windows, walk = buffer.windows(starts, length)
-    batch = Unrolled(policy, to_tensors(windows, policy.device))
+    windows = to_tensors(windows, policy.device)
+    previous = policy.actions.features(windows.actions[:-1])
+    batch = Unrolled(policy, windows.observations, previous, windows.has_past, windows.states)
     networks = (policy.actor, batch.actor_state), (policy.critic, batch.critic_state)
     states = [batch.run(network, network.weights(), state)[2] for network, state in networks]
     return th.cat(states, 1).view(length, len(starts), -1).cpu().numpy(), walk

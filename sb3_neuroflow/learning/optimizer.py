@@ -13,7 +13,7 @@ def clip_gradients(gradients: Sequence[Tensor], max_norm: float | None) -> tuple
     norms = [th.linalg.vector_norm(gradient) for gradient in gradients]
     norm = norms[0] if len(norms) == 1 else th.linalg.vector_norm(th.stack(norms))
     factor = ((max_norm or 1e30) / norm).clamp(max=1)
-    return [(gradient * factor).nan_to_num_(0.0, 0.0, 0.0) for gradient in gradients], norm
+    return [th.where(factor > 0, gradient * factor, 0.0) for gradient in gradients], norm
 
 
 class Descent:
@@ -28,21 +28,21 @@ class Descent:
         self.parameters: list[Tensor] = optimizer.param_groups[0]["params"]
         extras = any(optimizer.defaults.get(name) for name in ("weight_decay", "amsgrad", "maximize"))
         self.traceable = type(optimizer) is th.optim.Adam and not extras and len(self.parameters) == 1
+        self._moments: list[Tensor] = []
+        if self.traceable:
+            state = optimizer.state[self.parameters[0]]
+            if not state:
+                zeros = th.zeros_like(self.parameters[0])
+                state.update(step=th.tensor(0.0), exp_avg=zeros, exp_avg_sq=zeros.clone())
+            state["step"] = state["step"].cpu()
+            self._moments, self._step = [state["exp_avg"], state["exp_avg_sq"]], state["step"].numpy()
 
     def trainable(self) -> list[Tensor]:
         return [parameter for parameter in self.parameters if parameter.requires_grad]
 
-    def _adam_state(self) -> dict[str, Any]:
-        state = self.optimizer.state[self.parameters[0]]
-        if not state:
-            zeros = th.zeros_like(self.parameters[0])
-            state.update(step=th.tensor(0.0), exp_avg=zeros, exp_avg_sq=zeros.clone())
-        return state
-
     def tensors(self) -> list[Tensor]:
         """What a traced ``apply`` changes, besides the parameters."""
-        state = self._adam_state()
-        return [state["exp_avg"], state["exp_avg_sq"]]
+        return self._moments
 
     def begin(self, learning_rate: float) -> tuple[float, float]:
         """Count a step. Returns its size and epsilon, with Adam's bias corrections folded in."""
@@ -50,11 +50,10 @@ class Descent:
         group["lr"] = learning_rate
         if not self.traceable:
             return 0.0, 0.0
-        step = self._adam_state()["step"].numpy()
-        step += 1
+        self._step[()] = step = self._step.item() + 1
         beta1, beta2 = group["betas"]
-        correction = math.sqrt(1 - beta2 ** float(step))
-        return learning_rate * correction / (1 - beta1 ** float(step)), group["eps"] * correction
+        correction = math.sqrt(1 - beta2**step)
+        return learning_rate * correction / (1 - beta1**step), group["eps"] * correction
 
     def apply(self, gradients: Sequence[Tensor], step_size: Tensor, epsilon: Tensor) -> None:
         if not self.traceable:
@@ -73,9 +72,9 @@ class Descent:
 def follow(follower: th.nn.Module, leader: th.nn.Module, rate: Tensor) -> None:
     """Move a copy's weights a share ``rate`` of the way to the original's."""
     follower.flat.lerp_(leader.flat, rate)  # type: ignore[operator, arg-type]
-    extractor: Any = leader.features_extractor
-    if extractor is not None:
-        copy: Any = follower.features_extractor
+    copy: Any = follower.features_extractor
+    if copy is not None:
+        extractor: Any = leader.features_extractor
         for ours, theirs in zip(copy.parameters(), extractor.parameters(), strict=True):
             ours.lerp_(theirs, rate)
         for ours, theirs in zip(copy.buffers(), extractor.buffers(), strict=True):

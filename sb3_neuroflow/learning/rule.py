@@ -15,10 +15,12 @@ class Estimates(NamedTuple):
     """What the networks make of a batch of windows."""
 
     q_taken: Tensor  # each critic's value of the stored action, (S, K, T, B); trains the critic
-    q_policy: Tensor  # the frozen critics' pooled value of the policy's action, (S, T, B); trains the actor
-    q_target: Tensor  # the same from the target critics, (S, T + n, B)
+    q_policy: Tensor  # the target critics' pooled value of the policy's action, (S, T + n, B); trains the actor
     entropy: Tensor  # of the policy, (T + n, B)
-    target_entropy: Tensor | float  # (T, B)
+    target_share: Tensor | float  # of the entropy target, given the legal actions, (T, B)
+    qa: Tensor
+    traces: Tensor | None
+    baseline: Tensor | None
 
 
 class Outcomes(NamedTuple):
@@ -40,7 +42,7 @@ class Losses(NamedTuple):
 
 
 def n_step_targets(
-    signals_t: Tensor, discounts_t: Tensor, q_tp1: Tensor, bonus_tp1: Tensor, goes_on_tp1: Tensor, n: int
+    signals_t: Tensor, discounts_t: Tensor, q_tp1: Tensor, bonus_tp1: Tensor, goes_on_tp1: Tensor, n: int, baseline_tp1: Tensor
 ) -> Tensor:
     """Soft n-step returns. Inputs have T + n - 1 steps on their second-last axis; the result has T.
 
@@ -51,7 +53,7 @@ def n_step_targets(
     if n == 1:
         return one_step
     carried = discounts_t * goes_on_tp1
-    base, targets = one_step - carried * q_tp1, one_step
+    base, targets = one_step - carried * baseline_tp1, one_step
     for depth in range(1, n):
         targets = th.addcmul(base[..., :-depth, :], carried[:-depth], targets[..., 1:, :])
     return targets
@@ -79,26 +81,27 @@ def temperature_loss(log_temperature: Tensor, entropy: Tensor, target: Tensor | 
 
 
 def losses(
-    estimates: Estimates, outcomes: Outcomes, log_temperature: Tensor, temperature: Tensor, mix: Tensor
+    estimates: Estimates, outcomes: Outcomes, log_temperature: Tensor, target_entropy: Tensor, mix: Tensor
 ) -> Losses:
     """All three losses. Each has gradients for its own parameters only, so their sum can be differentiated."""
     steps = estimates.q_taken.shape[2]
     n = len(outcomes.is_step) - steps
     with th.no_grad():
+        temperature = log_temperature.exp()
         # Only the reward, which is the first signal, earns the entropy bonus.
         bonus = th.nn.functional.pad((temperature * estimates.entropy)[None], (0, 0, 0, 0, 0, len(mix) - 1))
-        q_tp1, bonus_tp1 = estimates.q_target[:, 1:], bonus[:, 1:]
+        q_tp1, bonus_tp1 = estimates.q_policy[:, 1:], bonus[:, 1:]
         if outcomes.is_known is not None:  # the value of the step before stands in for an unknown one
-            q_tp1 = th.where(outcomes.is_known[1:], q_tp1, estimates.q_target[:, :-1])
+            q_tp1 = th.where(outcomes.is_known[1:], q_tp1, estimates.q_policy[:, :-1])
             bonus_tp1 = th.where(outcomes.is_known[1:], bonus_tp1, bonus[:, :-1])
         signals_t, goes_on_tp1 = outcomes.signals[:, :-1], outcomes.is_step[1:]
-        targets = n_step_targets(signals_t, outcomes.discounts, q_tp1, bonus_tp1, goes_on_tp1, n)
+        targets = n_step_targets(signals_t, outcomes.discounts, q_tp1, bonus_tp1, goes_on_tp1 if estimates.traces is None else goes_on_tp1 * estimates.traces[1:], n, q_tp1 if estimates.baseline is None else estimates.baseline[:, 1:])
         weights = loss_weights(outcomes.is_step[:steps], outcomes.importance)
     td_errors, entropy = estimates.q_taken - targets[:, None], estimates.entropy[:steps]
     return Losses(
         critic_loss(td_errors, weights),
-        actor_loss(estimates.q_policy, entropy, temperature, mix, weights),
-        temperature_loss(log_temperature, entropy, estimates.target_entropy, weights),
+        actor_loss(estimates.qa, entropy, temperature, mix, weights),
+        temperature_loss(log_temperature, entropy, target_entropy * estimates.target_share, weights),
         td_errors.detach(),
         weights,
     )

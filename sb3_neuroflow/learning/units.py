@@ -9,6 +9,7 @@ from torch import nn
 # A typical reward is 1 / VALUE_SCALE inside, which keeps values within reach of freshly drawn weights.
 VALUE_SCALE = 5.0
 INITIAL_TEMPERATURE = 0.3  # in typical rewards
+LOG_TEMPERATURE_RANGE = (-20.0, 3.0)  # keeps a target that cannot be met from driving it away for good
 
 
 class Units(nn.Module):
@@ -30,13 +31,17 @@ class Units(nn.Module):
         self.register_buffer("count", th.zeros((), dtype=th.float64))
 
     @property
+    def reward_scale(self) -> float:
+        return self.scale.tolist()[0]
+
+    @property
     def temperature(self) -> float:
-        """The learned temperature, in the env's reward units."""
-        return math.exp(self.log_temperature.item()) * self.scale[0].item()
+        """The temperature, in the env's reward units."""
+        return math.exp(self.log_temperature.item()) * self.reward_scale
 
     @th.no_grad()
     def set_temperature(self, value: float) -> None:
-        self.log_temperature.fill_(math.log(value / self.scale[0].item()))
+        self.log_temperature.fill_(math.log(max(value, 1e-20) / self.reward_scale))
 
     @th.no_grad()
     def fit(self, signals: np.ndarray, temperature_has_units: bool) -> th.Tensor:

@@ -19,7 +19,8 @@ _HALF = np.full((), 0.5, np.float32)
 
 
 class NumpyOps:
-    tanh, exp, where = np.tanh, np.exp, staticmethod(np.where)
+    tanh, exp, log, where = np.tanh, np.exp, np.log, staticmethod(np.where)
+    amin, amax = np.minimum.reduce, np.maximum.reduce
 
     @staticmethod
     def linear(x: Array, weight: Array, bias: Array) -> Array:
@@ -58,7 +59,8 @@ class NumpyOps:
 
 
 class TorchOps:
-    tanh, exp, where = th.tanh, th.exp, th.where
+    tanh, exp, log, where = th.tanh, th.exp, th.log, th.where
+    amin, amax = th.amin, th.amax
     relu, sigmoid, clip = th.relu, th.sigmoid, th.clamp
 
     @staticmethod

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
+from torch.nn.functional import softplus
 
 from sb3_neuroflow.liquid.arrays import Array, ops
 
+SHORTEST = -0.3
 LONGEST_INITIAL_MEMORY = 50.0  # steps
 
 
@@ -37,7 +39,7 @@ def cfc_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
 
 
 def _spread_time_constants(neurons: int) -> th.Tensor:
-    return th.logspace(-0.3, th.tensor(LONGEST_INITIAL_MEMORY).log10(), neurons).log()
+    return th.logspace(SHORTEST, th.tensor(LONGEST_INITIAL_MEMORY).log10(), neurons).log()
 
 
 class Cell(NamedTuple):
@@ -46,9 +48,10 @@ class Cell(NamedTuple):
     step: Callable[[Array, Array, Array | None], Array]
     gates: tuple[str, ...]
     initial_rate_bias: Callable[[int], th.Tensor]
+    time_constant: Callable[[th.Tensor], th.Tensor]  # from the rate gate's input
 
 
 CELLS = {
-    "liquid": Cell(liquid_step, ("rate", "gate", "value"), _spread_time_constants),
-    "cfc": Cell(cfc_step, ("rate", "offset", "first", "second"), th.zeros),
+    "liquid": Cell(liquid_step, ("rate", "gate", "value"), _spread_time_constants, lambda rate: 1 / softplus(-rate)),
+    "cfc": Cell(cfc_step, ("rate", "offset", "first", "second"), th.zeros, lambda rate: 1 / rate.abs()),
 }

@@ -9,7 +9,9 @@ import math
 import numpy as np
 from numpy import float32, ndarray
 
-from sb3_neuroflow.liquid.jit import jit
+from sb3_neuroflow.native.jit import jit
+from sb3_neuroflow.native.matmul import SCRATCH, matmul
+from sb3_neuroflow.native.simd import address_of
 
 _ONE, _HALF = float32(1), float32(0.5)
 # The minimax rational approximation of tanh that Eigen uses; it is exact to float32 rounding.
@@ -106,34 +108,44 @@ def _cfc_backward(d_state: ndarray, gates: ndarray, elapsed: ndarray, d_gates: n
 
 
 @jit
+def _matrix(array: ndarray) -> tuple[int, int, int]:
+    return address_of(array), array.strides[0] // 4, array.strides[1] // 4
+
+
+@jit
 def forward(
-    carries: bool, drive: ndarray, recurrent: ndarray, initial: ndarray, keep: ndarray, elapsed: ndarray
-) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    carries: bool,
+    drive: ndarray,
+    recurrent: ndarray,
+    initial: ndarray,
+    keep: ndarray,
+    elapsed: ndarray,
+    after: ndarray,
+    before: ndarray,
+    gates: ndarray,
+    kept: ndarray,
+) -> ndarray:
     """drive (T, B, G*H), recurrent (H, G*H), initial (B, H), keep and elapsed (T, B).
 
-    Returns the states after each step, then what ``backward`` needs.
+    Fills ``after`` with the state after each step, and the arrays that follow it for ``backward``.
     """
     steps, windows, width = drive.shape
     neurons = initial.shape[1]
-    after = np.empty((steps, windows, neurons), float32)
-    before, kept = np.empty_like(after), np.empty_like(after)
-    gates = np.empty_like(drive)
     by_gate = gates.reshape(steps, windows, width // neurons, neurons)
-    flat_gates, flat_drive = gates.reshape(steps, -1), drive.reshape(steps, -1)
+    scratch = np.zeros(SCRATCH, float32)
     for t in range(steps):
         state = initial if t == 0 else after[t - 1]
         for b in range(windows):
             share = keep[t, b]
             for j in range(neurons):
                 before[t, b, j] = state[b, j] * share
-        np.dot(before[t], recurrent, gates[t])
-        for i in range(windows * width):
-            flat_gates[t, i] += flat_drive[t, i]
+        size = windows, neurons, width
+        matmul(_matrix(gates[t]), _matrix(drive[t]), _matrix(before[t]), _matrix(recurrent), size, address_of(scratch))
         if carries:
             _liquid_forward(by_gate[t], before[t], elapsed[t], after[t], kept[t])
         else:
             _cfc_forward(by_gate[t], elapsed[t], after[t])
-    return after, before, gates, kept
+    return scratch  # Numba frees an array after its last mention, even while its address is in use
 
 
 @jit
@@ -146,14 +158,19 @@ def backward(
     before: ndarray,
     gates: ndarray,
     kept: ndarray,
+    d_drive: ndarray,
+    d_state: ndarray,
 ) -> tuple[ndarray, ndarray]:
-    """The gradients of ``forward``'s drive and initial state."""
+    """Fills the last two arrays with the gradients of ``forward``'s drive and initial state."""
     steps, windows, neurons = d_after.shape
-    d_gates = np.empty_like(gates)
-    shape = (steps, windows, gates.shape[2] // neurons, neurons)
-    by_gate, d_by_gate = gates.reshape(shape), d_gates.reshape(shape)
-    d_state = np.zeros((windows, neurons), float32)
-    d_through_gates = np.empty_like(d_state)
+    width = gates.shape[2]
+    shape = (steps, windows, width // neurons, neurons)
+    by_gate, d_by_gate = gates.reshape(shape), d_drive.reshape(shape)
+    scratch, transposed = np.zeros(SCRATCH, float32), np.empty((width, neurons), float32)
+    for i in range(width):
+        for j in range(neurons):
+            transposed[i, j] = recurrent[j, i]
+    d_state[:] = 0
     for t in range(steps - 1, -1, -1):
         for b in range(windows):
             for j in range(neurons):
@@ -162,9 +179,10 @@ def backward(
             _liquid_backward(d_state, by_gate[t], before[t], elapsed[t], kept[t], d_by_gate[t])
         else:
             _cfc_backward(d_state, by_gate[t], elapsed[t], d_by_gate[t])
-        np.dot(d_gates[t], recurrent.T, d_through_gates)
+        into, size = _matrix(d_state), (windows, width, neurons)
+        matmul(into, into, _matrix(d_drive[t]), _matrix(transposed), size, address_of(scratch))
         for b in range(windows):
             share = keep[t, b]
             for j in range(neurons):
-                d_state[b, j] = (d_state[b, j] + d_through_gates[b, j]) * share
-    return d_gates, d_state
+                d_state[b, j] *= share
+    return scratch, transposed  # kept alive, as in `forward`

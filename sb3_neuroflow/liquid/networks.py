@@ -18,6 +18,7 @@ from sb3_neuroflow.liquid.cells import CELLS
 from sb3_neuroflow.liquid.scan import scan
 from sb3_neuroflow.liquid.wiring import encoder_wiring, layer_sizes, motor_wiring
 
+RG, CG, IG = 0.5, 1.0, 1.0
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -53,11 +54,11 @@ class LiquidNetwork(DualModule):
         self._cell_step = CELLS[cell].step
         wiring, gates = encoder_wiring(inputs, neurons, sparsity, _wiring_seed()), len(CELLS[cell].gates)
         self._blocks = {
-            "inter": synapses(wiring.inter),
+            "inter": synapses(wiring.inter, IG),
             "inter_bias": biases(1, self.n_inter, spread=0.5),
-            "command": synapses(np.tile(wiring.command, gates)),
+            "command": synapses(np.tile(wiring.command, gates), CG),
             "command_bias": biases(1, gates * self.n_command),
-            "recurrent": synapses(np.tile(wiring.recurrent, gates), gain=0.5),
+            "recurrent": synapses(np.tile(wiring.recurrent, gates), gain=RG),
         }
         self._blocks["command_bias"].initial[0, : self.n_command] = CELLS[cell].initial_rate_bias(self.n_command)
 
@@ -164,9 +165,12 @@ class Critic(LiquidNetwork):
             blocks["action"] = synapses(th.ones(heads, action_inputs, widths[1]), gain)
         self._pack(blocks)
 
-    def first_layer(self, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
-        """The part of the heads that does not depend on the action, (heads, rows, width)."""
-        return th.baddbmm(w["dense0_bias"], th.cat((command, features), -1).expand(self.n_heads, -1, -1), w["dense0"])
+    def first_layer(self, w: Arrays, context: Tensor) -> Tensor:
+        """The part of the heads that does not depend on the action, (heads, rows, width).
+
+        :param context: the command neurons, then the observation's features
+        """
+        return th.baddbmm(w["dense0_bias"], context.expand(self.n_heads, -1, -1), w["dense0"])
 
     def other_layers(self, w: Arrays, x: Tensor) -> Tensor:
         """(heads, rows, outputs), from the first layer's sums."""

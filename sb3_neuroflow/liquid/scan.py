@@ -20,29 +20,30 @@ _library.define(
 )
 
 
-def _on_numpy(name: str) -> Callable[..., tuple[Tensor, ...]]:
+def _on_numpy(name: str, allocate: Callable[..., tuple[Tensor, ...]]) -> Callable[..., tuple[Tensor, ...]]:
     def run(carries: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         from sb3_neuroflow.liquid import kernel  # importing Numba is slow, and acting does not need it
 
-        arrays = [tensor.contiguous().numpy(force=True) for tensor in tensors]
-        return tuple(map(th.from_numpy, getattr(kernel, name)(carries, *arrays)))
+        results = allocate(carries, *tensors)
+        getattr(kernel, name)(carries, *[tensor.contiguous().numpy(force=True) for tensor in (*tensors, *results)])
+        return results
 
     return run
 
 
-def _scan_shapes(carries: bool, drive: Tensor, recurrent: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+def _scan_results(carries: bool, drive: Tensor, recurrent: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
     states = (*drive.shape[:2], recurrent.shape[0])
     return tuple(drive.new_empty(shape) for shape in (states, states, drive.shape, states))
 
 
-def _backward_shapes(carries: bool, d_after: Tensor, recurrent: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+def _backward_results(carries: bool, d_after: Tensor, recurrent: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
     return d_after.new_empty((*d_after.shape[:2], recurrent.shape[1])), d_after.new_empty(d_after.shape[1:])
 
 
-_library.impl("scan", _on_numpy("forward"), "CPU")
-_library.impl("scan_backward", _on_numpy("backward"), "CPU")
-_library.impl("scan", _scan_shapes, "Meta")
-_library.impl("scan_backward", _backward_shapes, "Meta")
+_library.impl("scan", _on_numpy("forward", _scan_results), "CPU")
+_library.impl("scan_backward", _on_numpy("backward", _backward_results), "CPU")
+_library.impl("scan", _scan_results, "Meta")
+_library.impl("scan_backward", _backward_results, "Meta")
 
 
 class _KernelScan(th.autograd.Function):
@@ -56,6 +57,7 @@ class _KernelScan(th.autograd.Function):
         return after
 
     @staticmethod
+    @th.autograd.function.once_differentiable
     def backward(ctx: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         saved = ctx.saved_tensors
         d_drive, d_initial = th.ops.neuroflow.scan_backward.default(ctx.carries, d_after, *saved)
@@ -84,7 +86,7 @@ def scan(cell: str, drive: Tensor, recurrent: Tensor, state: Tensor, keep: Tenso
     :param keep: 0 where the state is reset before a step and 1 elsewhere, (T, B)
     :param elapsed: time since the step before, (T, B); None means 1
     """
-    if not drive.is_cpu:
+    if not drive.is_cpu or (elapsed is not None and elapsed.requires_grad):
         return torch_scan(cell, drive, recurrent, state, keep, elapsed)
     elapsed = th.ones_like(keep) if elapsed is None else elapsed
     return _KernelScan.apply(cell == "liquid", drive, recurrent, state, keep, elapsed)

@@ -124,10 +124,11 @@ class MlpLiquidPolicy(BasePolicy):
             **common,
         )
         self.share_features_extractor = share_features_extractor
+        self.critic_target: Any = copy.deepcopy(self.critic).requires_grad_(False)
+        self.critic_target.features_extractor = None  # the target heads read the critic's own memory and features
         self.critic.features_extractor = extractor
         self.actor.features_extractor = extractor if share_features_extractor else self._make_extractor()
         self.averaged_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.state_width = self.actor.n_command + self.actions.n_features
         self._stepper: Stepper | None = None
         self._alarm = DroppedStateAlarm()
@@ -167,7 +168,9 @@ class MlpLiquidPolicy(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 calls this at every step, and only feature extractors and activations can have a mode.
-        if mode != self.training and not self.stepper.on_numpy:
+        if mode == self.training:
+            return
+        if not self.stepper.on_numpy:
             self.actor.train(mode)
             self.critic.train(mode)
         self.__dict__["training"] = mode
@@ -188,6 +191,7 @@ class MlpLiquidPolicy(BasePolicy):
         """Env actions and the next state. A state is the command neurons, then the previous action's features."""
         stepper, actions = self.stepper, self._modules["actions"]
         neurons = stepper.network.n_command
+        self.set_training_mode(False)
         outputs, memory = stepper(parts, state[:, neurons:], state[:, :neurons], raw)
         normal = None if deterministic else th.randn(len(state), actions.n_features).numpy()
         stored = actions.choose(outputs, normal, masks)

@@ -25,13 +25,20 @@ class Windows(NamedTuple):
     """Stretches of experience, time first. A row is a step, or the last observation of a sequence."""
 
     observations: dict[str, Any]  # raw parts, (T, B, size)
-    masks: Any  # (T, B, n_features), or None
     actions: Any  # (T + 1, B, size): the action before each row, and so the one in it at the next index
     has_past: Any  # 0 where a row starts an episode, (T, B)
     is_step: Any  # (T, B)
     signals: Any  # reward, then negated cost, (T, B, S)
     survives: Any  # 0 where the step led to a terminal state, (T, B)
     states: Any  # the actor's and the critic's state before the first row, (B, width)
+    masks: Any = None  # (T, B, n_features)
+
+    def flat(self) -> list[Any]:
+        return [*self.observations.values(), *(self[1:-1] if self.masks is None else self[1:])]
+
+    @classmethod
+    def from_flat(cls, arrays: Sequence[Any], keys: list[str]) -> "Windows":
+        return cls(dict(zip(keys, arrays, strict=False)), *arrays[len(keys) :])
 
 
 class SequenceReplayBuffer(ReplayBuffer):
@@ -157,7 +164,7 @@ class SequenceReplayBuffer(ReplayBuffer):
             continues &= past["has_past"]
         survives = ~done
         if self.handle_timeout_termination:
-            for env in np.flatnonzero(done):
+            for env in done.nonzero()[0]:
                 survives[env] = infos[env].get("TimeLimit.truncated", False)
         step = seen | dict(action=stored, signals=signals, done=done, survives=survives, priority=np.float32(0))
         before = self.sequences.newest

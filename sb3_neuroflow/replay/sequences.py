@@ -77,7 +77,7 @@ class Sequences:
         overwritten = self.count + n - self.capacity
         if overwritten > 0:
             self._free_ends += [slot for slot in steps["end"][rows[-overwritten:]].tolist() if slot != NONE]
-        for env in np.flatnonzero(~continues):
+        for env in (~continues).nonzero()[0]:
             slots[env] = self._take_end()
         for name, value in (*step.items(), *past.items()):
             steps[name][rows] = value

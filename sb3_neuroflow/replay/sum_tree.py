@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from sb3_neuroflow.liquid.jit import jit
+from sb3_neuroflow.native.jit import jit
 
 
 @jit

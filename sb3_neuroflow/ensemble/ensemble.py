@@ -1,0 +1,226 @@
+"""Voting and averaging over trained models."""
+
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import get_device
+
+from sb3_neuroflow import checks
+from sb3_neuroflow.actions import action_type
+from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+from sb3_neuroflow.controller import override_previous
+from sb3_neuroflow.ensemble import sources
+from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, private_randomness
+from sb3_neuroflow.ensemble.stack import Stack, stacking_key
+from sb3_neuroflow.observations import ObservationLayout
+from sb3_neuroflow.policies.state import DroppedStateAlarm, read_starts, read_state
+
+
+class Opinion(NamedTuple):
+    action: np.ndarray
+    member_actions: np.ndarray  # with a leading axis of members
+    disagreement: np.ndarray  # from 0 to 1, for each observation
+    state: tuple[Any, ...]
+
+
+def _one_each(name: str, values: Sequence[Any] | None, members: int) -> list[Any]:
+    if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != members):
+        raise ValueError(f"{name} must be a list with one entry for each of the {members} members, but got {values!r}.")
+    return [None] * members if values is None else list(values)
+
+
+def _as_member(index: int, model: Any, statistics: Any) -> Member:
+    name = f"{index} ({type(model).__name__})"
+    if isinstance(model, LiquidMember | ForeignMember):
+        return model
+    if isinstance(model, NeuroFlow):
+        return LiquidMember.of(name, model)
+    if not isinstance(model, BaseAlgorithm):
+        raise TypeError(f"Ensemble member {name} is not an SB3 model. For files, use Ensemble.load().")
+    try:
+        return ForeignMember.of(name, model, sources.read_statistics(statistics))
+    except ValueError as error:
+        raise ValueError(f"Cannot use ensemble member {name}: {error}") from error
+
+
+class Ensemble:
+    """Frozen copies of trained models that vote or average. It takes raw observations.
+
+    :param models: NeuroFlow models or any others from SB3 and sb3-contrib, with equal spaces
+    :param method: "vote" (the default) or "probabilities" for discrete actions; "mean" (the default) or "median" for a Box
+    :param weights: one for each member; equal by default
+    :param vec_normalize: for each member None, a ``VecNormalize`` or its path; NeuroFlow models carry their own
+    :param seed: for the ensemble's own generator, which serves ``deterministic=False``
+
+    >>> ensemble = Ensemble.load("runs/*.zip")
+    >>> action, state = ensemble.predict(obs, state=state, episode_start=starts, deterministic=True)
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Any],
+        method: str | None = None,
+        weights: Sequence[float] | None = None,
+        vec_normalize: Sequence[Any] | None = None,
+        seed: int | None = None,
+        device: th.device | str = "cpu",
+    ) -> None:
+        models = list(models)
+        if not models:
+            raise ValueError("An ensemble needs at least one member, but the list is empty.")
+        statistics = _one_each("vec_normalize", vec_normalize, len(models))
+        with private_randomness():
+            self.members = [_as_member(i, model, statistics[i]) for i, model in enumerate(models)]
+        first = self.members[0]
+        self.observation_space, self.action_space = first.policy.observation_space, first.policy.action_space
+        for member in self.members:
+            for space in ("observation_space", "action_space"):
+                if getattr(member.policy, space) != getattr(self, space):
+                    raise ValueError(
+                        f"Ensemble member {member.name} has the {space} {getattr(member.policy, space)}, but member "
+                        f"{first.name} has {getattr(self, space)}. Use members that were trained on the same env."
+                    )
+        self.actions = action_type(self.action_space)
+        self.method = checks.one_of("method", method or self.actions.ensemble_methods[0], self.actions.ensemble_methods)
+        given = [1 if weight is None else weight for weight in _one_each("weights", weights, len(models))]
+        self.weights = np.array([checks.number("Each weight", weight, 0) for weight in given])
+        self.weights /= checks.number("The sum of the weights", self.weights.sum(), 0, above=True)
+        self.uses_action_masks = any(member.uses_masks for member in self.members)
+        self._seed, self._rng, self._alarm = seed, np.random.default_rng(seed), DroppedStateAlarm()
+        timed = [m.policy.layout for m in self.members if isinstance(m, LiquidMember) and m.policy.layout.clock]
+        self.layout = timed[0] if timed else ObservationLayout(self.observation_space)
+        self.to(device)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def to(self, device: th.device | str) -> Self:
+        """Move every member to ``device``. States stay valid."""
+        self.device = get_device(device)
+        groups: dict[Any, list[int]] = defaultdict(list)
+        for i, member in enumerate(self.members):
+            member.policy.to(self.device)
+            groups[stacking_key(member.policy) if isinstance(member, LiquidMember) else i].append(i)
+        self._groups: list[Any] = [
+            Stack([self.members[i].policy for i in group]) if isinstance(self.members[group[0]], LiquidMember) else self.members[group[0]]
+            for group in groups.values()
+        ]
+        order = [i for group in groups.values() for i in group]
+        self._weights = self.weights[order].astype(np.float32).reshape(-1, 1, 1)
+        self._rank = np.argsort(order)
+        return self
+
+    def _step(
+        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any, previous_action: Any
+    ) -> tuple[np.ndarray, np.ndarray, tuple[Any, ...], bool]:
+        """The ensemble's and the members' stored actions, the next state, and whether it was a batch.
+
+        A state is the previous action's features, then each group's own state.
+        """
+        actions, (parts, batched) = self.actions, self.layout.read(observation)
+        rows = len(next(iter(parts.values())))
+        if action_masks is None and self.uses_action_masks:
+            raise ValueError("A member was trained with action masks, so the ensemble needs action_masks=env.action_masks().")
+        if state is not None and len(state) != 1 + len(self._groups):
+            raise ValueError("The state is not this ensemble's. Pass back what its last call returned, or None.")
+        masks = None if action_masks is None else actions.read_masks(action_masks, rows)
+        starts = np.ones(rows, dtype=bool) if state is None else read_starts(episode_start, rows)
+        flags = np.zeros(rows, dtype=bool) if starts is None else starts
+        previous, *memories = state or [None] * (1 + len(self._groups))
+        previous = read_state(previous, starts, (rows, actions.n_features))
+        if previous_action is not None:
+            previous = override_previous(actions, previous_action, ~flags)
+
+        def noise(*members: int) -> np.ndarray | None:
+            return None if deterministic else self._rng.standard_normal((*members, rows, actions.n_features), np.float32)
+
+        results = []
+        for group, memory in zip(self._groups, memories, strict=True):
+            if isinstance(group, Stack):
+                outputs, memory = group.step(parts, previous, read_state(memory, starts, (group.size, rows, group.neurons)))
+                results.append((group.actions.choose(outputs, noise(group.size), masks), outputs, memory))
+            else:
+                stored, outputs, memory = group.step(actions, self.layout.join(parts), memory, flags, masks, noise())
+                results.append((stored[None], outputs[None], memory))
+        stored, outputs = (results[0][i] if len(results) == 1 else np.concatenate([r[i] for r in results]) for i in (0, 1))
+        chosen = actions.combine(self.method, stored, outputs, self._weights, noise(), masks)
+        return chosen, stored, (actions.features(chosen), *[memory for _, _, memory in results]), batched
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[Any, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """SB3's ``predict``: the action, and the state to pass to the next call."""
+        self._alarm.observe(state, episode_start)
+        chosen, _, state, batched = self._step(observation, state, episode_start, deterministic, action_masks, None)
+        action = self.actions.to_env(chosen)
+        return action if batched else action.squeeze(0), state
+
+    def consult(
+        self,
+        observation: Any,
+        state: tuple[Any, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = True,
+        action_masks: np.ndarray | None = None,
+        previous_action: Any = None,
+    ) -> Opinion:
+        """``predict``, with each member's action and their disagreement."""
+        chosen, stored, state, batched = self._step(observation, state, episode_start, deterministic, action_masks, previous_action)
+        actions, row = self.actions, slice(None) if batched else 0
+        member_actions = actions.to_env(stored[self._rank]).reshape(len(self), len(chosen), *actions.shape)
+        disagreement = actions.disagreement(stored, chosen, self._weights)
+        return Opinion(actions.to_env(chosen)[row], member_actions[:, row], disagreement[row], state)
+
+    def controller(self, deterministic: bool = True) -> "EnsembleController":
+        return EnsembleController(self, deterministic)
+
+    def save(self, path: Any) -> None:
+        """Write the members and the options to one zip file."""
+        sources.write_ensemble(path, self.members, dict(method=self.method, weights=self.weights.tolist(), seed=self._seed))
+
+    @classmethod
+    def load(cls, paths: Any, vec_normalize: Sequence[Any] | None = None, **options: Any) -> Self:
+        """From a saved ensemble, or from checkpoints, globs and zoo run folders. Only load files that you trust.
+
+        :param options: as for the constructor
+        """
+        with private_randomness():
+            found = [paths] if isinstance(paths, io.IOBase) else sources.find_checkpoints(paths)
+            if len(found) == 1 and (found[0] is paths and isinstance(paths, io.IOBase) or sources.is_ensemble_file(found[0])):  # type: ignore[arg-type]
+                members, saved = sources.read_ensemble(found[0])
+                return cls(members, **saved | options)
+            statistics = _one_each("vec_normalize", vec_normalize, len(found))
+            return cls(list(map(sources.load_member, found, statistics)), **options)  # type: ignore[arg-type]
+
+
+class EnsembleController:
+    """An ensemble that keeps its own state. After ``act``, ``opinion`` holds the members' actions and disagreement."""
+
+    def __init__(self, ensemble: Ensemble, deterministic: bool = True) -> None:
+        self.ensemble, self.deterministic = ensemble, deterministic
+        self.opinion: Opinion | None = None
+        self._starts: np.ndarray | None = None
+
+    def reset(self, episode_start: Any = None) -> None:
+        """Forget the past: everywhere, or for the envs that ``episode_start`` flags."""
+        if episode_start is None or self.opinion is None:
+            self.opinion, self._starts = None, None
+        elif (starts := read_starts(episode_start, len(self.opinion.state[0]))) is not None:
+            self._starts = starts.copy() if self._starts is None else self._starts | starts
+
+    def act(self, observation: Any, previous_action: Any = None, action_masks: Any = None) -> np.ndarray:
+        """The next action; the arguments are those of a model's controller."""
+        state = None if self.opinion is None else self.opinion.state
+        self.opinion = self.ensemble.consult(observation, state, self._starts, self.deterministic, action_masks, previous_action)
+        self._starts = None
+        return self.opinion.action

@@ -1,0 +1,73 @@
+"""The step that ``predict`` takes, as one torch module."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import Tensor, nn
+
+from sb3_neuroflow.ensemble import Ensemble
+from sb3_neuroflow.ensemble.members import LiquidMember
+from sb3_neuroflow.observations import Part
+from sb3_neuroflow.policies import MlpLiquidPolicy
+
+
+def _input_dtype(part: Part) -> th.dtype:
+    if part.categories is not None:
+        return th.int64
+    return th.uint8 if part.is_image else th.float32
+
+
+class _Member(nn.Module):
+    def __init__(self, policy: MlpLiquidPolicy) -> None:
+        super().__init__()
+        self.actor, self.normalizer, self.actions = policy.averaged_actor, policy.normalizer, policy.actions
+        self.advance = policy.stepper.advance
+        self.w = nn.ParameterDict({name: weight.detach().clone() for name, weight in self.actor.weights().items()})
+
+    def forward(self, parts: dict[str, Tensor], previous: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        w = dict(self.w)
+        inter, command = self.advance(w, self.normalizer.arrays(numpy=False), parts, previous, memory)
+        return self.actor.read_out(w, inter, command), command
+
+
+class ExportedStep(nn.Module):
+    """(observation parts..., state, [action_masks]) -> (action, next_state).
+
+    The state holds each member's command neurons, then the previous action's features.
+    """
+
+    def __init__(self, agent: Any) -> None:
+        super().__init__()
+        ensemble = agent if isinstance(agent, Ensemble) else Ensemble([agent])
+        for member in ensemble.members:
+            if not isinstance(member, LiquidMember):
+                raise ValueError(f"Only NeuroFlow models can be exported, and {member.name} is not one. Leave it out.")
+        self.members: Any = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
+        self.layout, self.method, self.uses_masks = ensemble.layout, ensemble.method, ensemble.uses_action_masks
+        self.register_buffer("weights", th.tensor(ensemble.weights, dtype=th.float32).view(-1, 1, 1))
+        self.widths = [member.actor.n_command for member in self.members] + [ensemble.actions.n_features]
+        self.requires_grad_(False).eval()
+
+    def example_inputs(self, batch: int) -> dict[str, Tensor]:
+        """The graph's inputs, by name."""
+        inputs = {}
+        for key, part in self.layout.parts.items():
+            name = f"obs.{key}" if self.layout.is_dict else "obs"
+            inputs[name] = th.tensor(np.zeros((batch, *part.shape))).to(_input_dtype(part))
+        inputs["state"] = th.zeros(batch, sum(self.widths))
+        if self.uses_masks:
+            inputs["action_masks"] = th.ones(batch, self.widths[-1], dtype=th.bool)
+        return inputs
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        parts = {key: x.reshape(-1, part.size) for (key, part), x in zip(self.layout.parts.items(), inputs, strict=False)}
+        *memories, previous = inputs[len(parts)].split(self.widths, 1)
+        masks = inputs[-1] if self.uses_masks else None
+        outputs, memories = zip(*(member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)), strict=True)  # type: ignore[assignment]
+        actions = self.members[0].actions
+        stored = [actions.choose(output, None, masks) for output in outputs]
+        chosen = stored[0] if len(stored) == 1 else actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
+        action = actions.to_env(chosen)
+        return action.float() if action.is_floating_point() else action, th.cat((*memories, actions.features(chosen)), 1)

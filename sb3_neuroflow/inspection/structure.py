@@ -1,0 +1,79 @@
+"""What a model is made of."""
+
+import inspect
+from typing import Any
+
+from sb3_neuroflow import extras
+from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+from sb3_neuroflow.liquid.arrays import to_numpy
+from sb3_neuroflow.liquid.cells import CELLS
+from sb3_neuroflow.policies import MlpLiquidPolicy
+
+_NOT_SETTINGS = {"policy", "env", "policy_kwargs", "device", "verbose", "tensorboard_log"}
+_UNSUPPORTED = {"use_sde", "sde_sample_freq", "use_sde_at_warmup", "optimize_memory_usage"}
+_NETWORK_SETTINGS = ("actor_neurons", "critic_neurons", "sparsity", "cell", "n_critics")
+
+
+def weight_counts(model: NeuroFlow) -> dict[str, tuple[int, int]]:
+    """Each network's active and total weights, biases and feature extractor included."""
+    counts = {}
+    for name, network in dict(actor=model.actor, critic=model.critic).items():
+        total = sum(parameter.numel() for parameter in network.parameters())
+        counts[name] = total - int((network.mask == 0).sum()), total
+    return counts
+
+
+def summary(model: NeuroFlow) -> str:
+    """Spaces, settings, steps trained and weights, as text."""
+    names = [name for name in inspect.signature(NeuroFlow).parameters if name not in _NOT_SETTINGS | _UNSUPPORTED]
+    policy_arguments = model.policy._get_constructor_parameters()
+    settings = {name: vars(model)[name] for name in names if name in vars(model)}
+    settings["train_freq"] = settings["train_freq"].frequency, settings["train_freq"].unit.value
+    settings["n_steps"] = model.n_steps or model.policy.actions.default_n_steps
+    settings |= {name: policy_arguments[name] for name in _NETWORK_SETTINGS} | model.policy_kwargs
+    rows = {
+        "policy": type(model.policy).__name__,
+        "observation space": model.observation_space,
+        "action space": model.action_space,
+        "action masks": "yes" if model.uses_action_masks else "no",
+        "steps trained": f"{model.num_timesteps:,}",
+        "updates": f"{model._n_updates:,}",
+    }
+    rows |= {f"{name} weights": f"{active:,} active of {total:,}" for name, (active, total) in weight_counts(model).items()}
+    return "\n\n".join("\n".join(f"{name:24}{value}" for name, value in table.items()) for table in (rows, settings))
+
+
+def feature_names(policy: MlpLiquidPolicy) -> list[str]:
+    """A label for each number that the actor reads of an observation."""
+    extractor = policy.actor.features_extractor
+    if extractor is not None:
+        return [f"feature[{i}]" for i in range(extractor.features_dim)]
+    names = []
+    for key, part in policy.layout.parts.items():
+        if part.categories is None:
+            names += [f"{key}[{i}]" for i in range(part.size)]
+        else:
+            for i, (count, start) in enumerate(zip(*part.categories, strict=True)):
+                names += [f"{key}[{i}]={start + value}" for value in range(count)]
+    return names
+
+
+def wiring(model: NeuroFlow) -> Any:
+    """The effective weights of the actor that predicts, as an xarray Dataset. An unwired synapse is 0."""
+    xarray = extras.require("xarray", "plots")
+    policy, actor = model.policy, model.policy.averaged_actor
+    w = {name: to_numpy(weight) for name, weight in actor.weights().items()}
+    gates = CELLS[actor.cell].gates
+    arrays = {
+        "input_to_inter": (("input", "inter"), w["inter"]),
+        "inter_to_command": (("inter", "gate", "command"), w["command"].reshape(actor.n_inter, len(gates), -1)),
+        "command_to_command": (("from_command", "gate", "command"), w["recurrent"].reshape(actor.n_command, len(gates), -1)),
+        "inter_to_motor": (("inter", "motor"), w["motor"][: actor.n_inter]),
+        "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter :]),
+    }
+    dense = [name for name in w if name.startswith("dense") and not name.endswith("bias")]
+    layers = ["motor", *(f"hidden{i}" for i in range(len(dense) - 1)), "output"]
+    for name, source, destination in zip(dense, layers, layers[1:], strict=False):
+        arrays[f"{source}_to_{destination}"] = (source, destination), w[name]
+    inputs = feature_names(policy) + [f"previous action[{i}]" for i in range(policy.actions.n_features)]
+    return xarray.Dataset(arrays, coords={"input": inputs, "gate": list(gates)})

@@ -1,0 +1,100 @@
+"""The zoo has no plugin mechanism, so these changes to it stand in for one. Other algorithms are unaffected."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import rl_zoo3
+from rl_zoo3 import exp_manager, hyperparams_opt, utils
+
+from sb3_neuroflow import checks
+from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+from sb3_neuroflow.evaluation import EvalCallback, with_masks
+from sb3_neuroflow.zoo import ALGO, HYPERPARAMS, search_space
+
+_COUNTS = ("n_timesteps", "n_envs", "frame_stack")  # read by the zoo, so the model never checks them
+
+
+def _defaulting_to_our_file(init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def patched(self: Any, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if self.algo == ALGO and not inspect.signature(init).bind(self, *args, **kwargs).arguments.get("config"):
+            self.config = str(HYPERPARAMS)
+
+    return patched
+
+
+def _reading_numbers(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """YAML reads ``3e-4`` and ``1e5`` as text, on which the zoo's own parsing fails."""
+
+    @functools.wraps(read)
+    def patched(self: Any) -> Any:
+        versions = read(self)
+        for settings in versions if self.algo == ALGO else ():
+            missing = [name for name in ("policy", "n_timesteps") if name not in settings]
+            if missing:
+                raise ValueError(f"The entry for {self.env_name.gym_id} in {self.config} lacks {missing[0]}. Add it.")
+            for name, value in settings.items():
+                if name in _COUNTS:
+                    settings[name] = checks.count(name, value, 1)
+                elif name in ("learning_rate", "gamma", "noise_std") and isinstance(value, str) and "lin_" not in value:
+                    settings[name] = checks.number(name, value, 0)
+        return versions
+
+    return patched
+
+
+def _passing_masks(create_test_env: Callable[..., Any]) -> Callable[..., Any]:
+    """``enjoy`` and ``record_video`` make an env, load a model, then call ``predict`` without masks."""
+
+    @functools.wraps(create_test_env)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        env = create_test_env(*args, **kwargs)
+
+        def load(*args: Any, **kwargs: Any) -> Any:
+            rl_zoo3.ALGOS[ALGO] = NeuroFlow
+            return with_masks(NeuroFlow.load(*args, **kwargs), env)
+
+        if env.has_attr("action_masks"):
+            rl_zoo3.ALGOS[ALGO] = _OneLoad(load)
+        return env
+
+    return patched
+
+
+class _OneLoad(SimpleNamespace):
+    """Stands in for the class until the next ``load``."""
+
+    def __init__(self, load: Callable[..., Any]) -> None:
+        super().__init__(load=load)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NeuroFlow:
+        rl_zoo3.ALGOS[ALGO] = NeuroFlow
+        return NeuroFlow(*args, **kwargs)
+
+
+class TrialEvalCallback(exp_manager.TrialEvalCallback, EvalCallback):
+    """The zoo's pruning on top of our evaluation."""
+
+
+def apply() -> None:
+    if ALGO in rl_zoo3.ALGOS:
+        return
+    rl_zoo3.ALGOS[ALGO] = NeuroFlow
+    hyperparams_opt.HYPERPARAMS_SAMPLER[ALGO] = search_space.sample_params
+    hyperparams_opt.HYPERPARAMS_CONVERTER[ALGO] = search_space.convert_params
+    manager: Any = exp_manager.ExperimentManager
+    manager.__init__ = _defaulting_to_our_file(manager.__init__)
+    manager.read_hyperparameters = _reading_numbers(manager.read_hyperparameters)
+    vars(exp_manager).update(EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)
+    create_test_env = _passing_masks(utils.create_test_env)
+    for script in (utils, importlib.import_module("rl_zoo3.enjoy")):
+        vars(script).update(create_test_env=create_test_env)
+    importlib.import_module("rl_zoo3.import_envs")
+    if importlib.util.find_spec("popgym"):  # our file has entries for it, and record_video has no --gym-packages
+        importlib.import_module("popgym")
