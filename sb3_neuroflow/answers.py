@@ -6,16 +6,12 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_neuroflow.liquid.arrays import Array, Arrays, to_numpy
+from sb3_neuroflow.liquid.arrays import Array, to_numpy
 from sb3_neuroflow.policies import MlpLiquidPolicy
 from sb3_neuroflow.policies.state import read_starts
 from sb3_neuroflow.policies.unrolled import Unrolled
 
 _VALUE_SAMPLES = 64
-
-
-def _frozen_weights(network: Any) -> Arrays:
-    return network.unpack(network.flat.detach() * network.mask)
 
 
 class Answers:
@@ -33,12 +29,12 @@ class Answers:
         self._scale, self._temperature = policy.units.reward_scale, policy.units.temperature
         policy.set_training_mode(False)
         with th.set_grad_enabled(as_tensors and th.is_grad_enabled()):
-            actor, w = policy.averaged_actor, _frozen_weights(policy.averaged_actor)
+            actor, w = policy.averaged_actor, policy.averaged_actor.weights()
             _, self.inter, self.command = batch.run(actor, w, batch.actor_state)
             self._outputs = actor.read_out(w, self.inter, self.command)
-            self._w = _frozen_weights(policy.critic)
+            self._w = policy.critic.weights(frozen=True)
             features, _, command = batch.run(policy.critic, self._w, batch.critic_state)
-            self._assessed = self._type.assess(policy.critic, self._w, th.cat((command, features), 1))
+            self._assessed = self._type.assess(policy.critic, self._w, command, features)
 
     def _result(self, x: Tensor) -> Array:
         return x if self._as_tensors else to_numpy(x)
@@ -84,7 +80,9 @@ class Answers:
     def value(self) -> Array:
         """(rows,): the policy's mean Q-value plus its entropy bonus. For a Box, the mean is over fixed quantiles."""
         noise = self._type.n_update_noise
-        uniform = th.quasirandom.SobolEngine(noise).draw(_VALUE_SAMPLES) + 0.5 / _VALUE_SAMPLES if noise else th.zeros(1, 0)
+        uniform = (
+            th.quasirandom.SobolEngine(noise).draw(_VALUE_SAMPLES) + 0.5 / _VALUE_SAMPLES if noise else th.zeros(1, 0)
+        )
         values = []
         for normal in th.special.ndtri(uniform).to(self._outputs):
             terms = self._type.policy_terms(self._outputs, normal, self._masks)

@@ -51,7 +51,9 @@ class Controller:
     def _state_for(self, rows: int, previous_action: Any) -> np.ndarray:
         if rows != len(self._state):
             if self._starting is None or not self._starting.all():
-                raise ValueError(f"This controller follows {len(self._state)} envs, but got {rows}. Call reset() first.")
+                raise ValueError(
+                    f"This controller follows {len(self._state)} envs, but got {rows}. Call reset() first."
+                )
             self._begin(rows)
         if previous_action is None:
             return self._state
@@ -71,7 +73,7 @@ class Controller:
         action, self._state = self.policy.act(parts, state, masks, self.deterministic, raw=True)
         if self._critic is not None:
             previous = state[:, -self._actions.n_features :]
-            _, self._critic_state = self._critic(parts, previous, self._critic_state, read_out=False)
+            _, self._critic_state = self._critic(parts, previous, self._critic_state)
         self._starting = None
         return action if batched else action[0]
 

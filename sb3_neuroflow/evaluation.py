@@ -60,7 +60,9 @@ class EvalCallback(callbacks.EvalCallback):
         if limit is None:
             return
         if "cost" not in info:
-            raise ValueError("The model has a cost_limit, but the evaluation env gives no info['cost']. Report it there too.")
+            raise ValueError(
+                "The model has a cost_limit, but the evaluation env gives no info['cost']. Report it there too."
+            )
         self._running_costs[env] += info["cost"]
         if locals_["done"]:
             self._episode_costs.append(self._running_costs[env])
@@ -83,7 +85,9 @@ class StopTrainingOnRewardAndCost(callbacks.BaseCallback):
         self.reward_threshold = reward_threshold
 
     def _init_callback(self) -> None:
-        if getattr(self.model, "cost_limit", None) is None or not isinstance(getattr(self, "parent", None), EvalCallback):
+        if getattr(self.model, "cost_limit", None) is None or not isinstance(
+            getattr(self, "parent", None), EvalCallback
+        ):
             raise ValueError(
                 "StopTrainingOnRewardAndCost needs a model with a cost_limit, "
                 "and must be the callback_after_eval of sb3_neuroflow.evaluation.EvalCallback."

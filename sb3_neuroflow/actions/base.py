@@ -70,6 +70,10 @@ class ActionType(DualModule, ABC):
     def policy_terms(self, outputs: Tensor, normal: Tensor, masks: Tensor | None) -> PolicyTerms: ...
 
     @abstractmethod
+    def traces(self, policy_features: Tensor, taken: Tensor) -> Tensor | None:
+        """How far an n-step return may follow each stored action, (rows,); None means all the way."""
+
+    @abstractmethod
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor: ...
 
     @abstractmethod
@@ -86,7 +90,7 @@ class ActionType(DualModule, ABC):
         """How far the members' actions lie apart, from 0 to 1, (rows,)."""
 
     @abstractmethod
-    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
+    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
         """As much of the critic's heads as can be computed without knowing the action."""
 
     @abstractmethod

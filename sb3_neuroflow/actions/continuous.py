@@ -104,6 +104,9 @@ class ContinuousActions(ActionType):
         stored = th.addcmul(mean, log_std.exp(), normal).tanh()
         return PolicyTerms(self.features(stored), self._surprise(normal, log_std, stored), 1.0)
 
+    def traces(self, policy_features: Tensor, taken: Tensor) -> None:
+        return None
+
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor:
         mean, log_std = self.gaussian(outputs)
         stored = stored.clamp(_EDGE - 1, 1 - _EDGE)
@@ -120,14 +123,16 @@ class ContinuousActions(ActionType):
         # The weighted median lies between the least action with half the weight at or below it, and its mirror image.
         xp, others, half = ops(stored), stored[:, None], 0.5 - 1e-6
         below, above = ((xp.floats(side) * weights[:, None]).sum(0) for side in (others <= stored, others >= stored))
-        return (xp.amin(xp.where(below >= half, stored, 2.0), 0) + xp.amax(xp.where(above >= half, stored, -2.0), 0)) / 2
+        return (
+            xp.amin(xp.where(below >= half, stored, 2.0), 0) + xp.amax(xp.where(above >= half, stored, -2.0), 0)
+        ) / 2
 
     def disagreement(self, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
         deviations = self.features(stored - (stored * weights).sum(0))
         return np.sqrt((deviations**2 * weights).sum(0)).mean(-1)
 
-    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
-        return critic.first_layer(w, context)
+    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
+        return critic.first_layer(w, command, features)
 
     def q_values(self, critic: Critic, w: Arrays, assessed: Tensor, action_features: Tensor) -> Tensor:
         sums = th.baddbmm(assessed, action_features.expand(critic.n_heads, -1, -1), w["action"])

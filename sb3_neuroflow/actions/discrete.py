@@ -38,7 +38,7 @@ def one_hot_layout(counts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, 
 
 class DiscreteActions(ActionType):
     stored_dtype = np.int64
-    default_n_steps = 4
+    default_n_steps = 6
     n_critic_inputs = n_update_noise = 0
     ensemble_methods = ("vote", "probabilities")
 
@@ -138,6 +138,10 @@ class DiscreteActions(ActionType):
             share = self.by_branch(masks.float(), 0.0).sum(-1).clamp(min=1).log().sum(-1) / self.max_entropy
         return PolicyTerms(p, -(p * log_p).sum(-1), share)
 
+    def traces(self, policy_features: Tensor, taken: Tensor) -> Tensor:
+        chances = self.by_branch(policy_features * taken, 0.0).sum(-1)
+        return chances.view(-1) if self.size == 1 else chances.log().sum(-1).exp()
+
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor:
         log_p = self._by_feature(self._legal_logits(outputs, masks).log_softmax(-1))
         total = (log_p * self.features(stored)).sum(-1)
@@ -157,8 +161,8 @@ class DiscreteActions(ActionType):
     def disagreement(self, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return ((stored != chosen) * weights).sum(0).mean(-1)
 
-    def assess(self, critic: Critic, w: Arrays, context: Tensor) -> Tensor:
-        return critic.other_layers(w, critic.first_layer(w, context))
+    def assess(self, critic: Critic, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
+        return critic.other_layers(w, critic.first_layer(w, command, features))
 
     def q_values(self, critic: Critic, w: Arrays, assessed: Tensor, action_features: Tensor) -> Tensor:
         centred = action_features - self.constants(action_features)["share"]

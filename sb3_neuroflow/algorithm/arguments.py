@@ -22,7 +22,15 @@ MAX_BATCH = 1_000_000
 SLOWEST_TARGET = 10_000  # updates that the target critics may take to follow the critics
 _EXPLORATION = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
 _GSDE = "NeuroFlow has no gSDE. Drop {}; for smooth exploration, pass an OrnsteinUhlenbeckActionNoise as action_noise."
-_SET_BY_THE_MODEL = {"self", "observation_space", "action_space", "lr_schedule", "elapsed_time", "uses_masks", "has_cost"}
+_SET_BY_THE_MODEL = {
+    "self",
+    "observation_space",
+    "action_space",
+    "lr_schedule",
+    "elapsed_time",
+    "uses_masks",
+    "has_cost",
+}
 
 
 def check_names(given: Iterable[str], constructor: Any) -> None:
@@ -71,7 +79,11 @@ def _action_noise(noise: Any, space: spaces.Space, n_envs: int) -> ActionNoise |
         raise ValueError(f"action_noise needs Box actions, but the action space is {space}. Drop it.")
     if not isinstance(noise, ActionNoise):
         raise ValueError(f"action_noise must be an ActionNoise, such as NormalActionNoise, but got {noise!r}.")
-    return noise.base_noise if isinstance(noise, VectorizedActionNoise) and noise.n_envs != n_envs else noise
+    single = noise.base_noise if isinstance(noise, VectorizedActionNoise) else noise
+    shape = np.shape(getattr(single, "_mu", 0))  # SB3's own kinds keep their mean there
+    if np.prod(shape) not in (1, np.prod(space.shape)):
+        raise ValueError(f"action_noise has shape {shape}, but actions have {space.shape}. Give it that shape.")
+    return single if isinstance(noise, VectorizedActionNoise) and noise.n_envs != n_envs else noise
 
 
 def _refuse_unsupported(model: Any) -> None:
@@ -82,7 +94,9 @@ def _refuse_unsupported(model: Any) -> None:
     if not (isinstance(model.policy_class, type) and issubclass(model.policy_class, MlpLiquidPolicy)):
         raise ValueError(f"The policy must be one of {list(model.policy_aliases)}, or a subclass of MlpLiquidPolicy.")
     buffer_class = model.replay_buffer_class
-    if buffer_class is not None and not (isinstance(buffer_class, type) and issubclass(buffer_class, SequenceReplayBuffer)):
+    if buffer_class is not None and not (
+        isinstance(buffer_class, type) and issubclass(buffer_class, SequenceReplayBuffer)
+    ):
         raise ValueError(
             f"replay_buffer_class={getattr(buffer_class, '__name__', buffer_class)} cannot keep hidden states. Drop it "
             "and its replay_buffer_kwargs. For n-step returns pass n_steps. HER's relabelled goals would not match "
@@ -90,7 +104,7 @@ def _refuse_unsupported(model: Any) -> None:
         )
     if buffer_class is None:
         checks.known_names("replay_buffer_kwargs", model.replay_buffer_kwargs, ["handle_timeout_termination"])
-    if model.target_update_interval > 1 and model.target_update_interval / model.tau >= SLOWEST_TARGET:
+    if model.target_update_interval > max(model.tau * SLOWEST_TARGET, 100):
         raise ValueError(
             f"target_update_interval={model.target_update_interval} with tau={model.tau} would all but freeze the "
             "target critics, which move only a share tau each time. Drop target_update_interval, "
@@ -130,7 +144,7 @@ def check_arguments(model: Any) -> None:
     for name in ("priority_exponent", "importance_exponent"):
         setattr(model, name, _schedule(name, getattr(model, name), 1))
     model.gamma = checks.number("gamma", model.gamma, 0, 1)
-    model.tau = checks.number("tau", model.tau, 0, 1, above=True)
+    model.tau = checks.number("tau", model.tau, 0, 1)
     model.train_freq = _train_freq(model.train_freq, model.n_envs)
     model.ent_coef = _ent_coef(model.ent_coef)
     model.action_noise = _action_noise(model.action_noise, model.action_space, model.n_envs)
@@ -164,4 +178,6 @@ def check_env(env: VecEnv, uses_masks: bool) -> None:
             )
     if uses_masks != env.has_attr("action_masks"):
         has, lacks = ("model", "env") if uses_masks else ("env", "model")
-        raise ValueError(f"The {has} has action masks and the {lacks} does not. Use an env like the one it was built on.")
+        raise ValueError(
+            f"The {has} has action masks and the {lacks} does not. Use an env like the one it was built on."
+        )

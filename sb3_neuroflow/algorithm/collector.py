@@ -3,14 +3,20 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from torch import Tensor
 
+from sb3_neuroflow.algorithm import engines
 from sb3_neuroflow.observations import WHOLE, Parts
 from sb3_neuroflow.policies import MlpLiquidPolicy
 from sb3_neuroflow.policies.normalizer import wrapper_statistics
 from sb3_neuroflow.policies.stepper import Stepper
 from sb3_neuroflow.replay import SequenceReplayBuffer
+
+# Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
+HOLD_PROBABILITY = 0.95
 
 
 class Episodes(NamedTuple):
@@ -30,6 +36,20 @@ class Collector:
         self.layout, self.actions, self.normalizer = policy.layout, policy.actions, policy.normalizer
         self._actor, self._critic = Stepper(policy.actor, self.normalizer), Stepper(policy.critic, self.normalizer)
         self._wrapped = wrapper_statistics(wrapper).keys()
+        small = policy.device.type == "cpu" and policy.actor.features_extractor is None
+        self._step = engines.Runner(self._advance, policy.tensors, engines.taped if small else engines.plain)
+
+    @th.no_grad()
+    def _advance(self, states: Tensor, previous_action: Tensor, has_past: Tensor, *observed: Tensor) -> list[Tensor]:
+        """The actor's outputs, and both networks' next states."""
+        parts, statistics = dict(zip(self.layout.parts, observed, strict=True)), self.normalizer.arrays(numpy=False)
+        previous = self.actions.features(previous_action) * has_past[:, None]
+        actor, critic = self.policy.actor, self.policy.critic
+        actor_state, critic_state = states.tensor_split([actor.n_command], 1)
+        w = actor.weights()
+        inter, actor_state = self._actor.advance(w, statistics, parts, previous, actor_state)
+        _, critic_state = self._critic.advance(critic.weights(), statistics, parts, previous, critic_state)
+        return [actor.read_out(w, inter, actor_state), th.cat((actor_state, critic_state), 1)]
 
     def _raw_parts(self, observation: Any) -> Parts:
         parts = {key: rows.copy() for key, rows in self.layout.split(observation)[0].items()}
@@ -65,23 +85,32 @@ class Collector:
         return Episodes(parts, self._masks(), states, previous_action, np.zeros(n, dtype=bool), np.zeros(n))
 
     def choose(
-        self, now: Episodes, rng: np.random.Generator, at_random: bool, noise: ActionNoise | None
+        self, now: Episodes, rng: np.random.Generator, warm_up: float | None, noise: ActionNoise | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Stored actions, and the states to go on from once the envs have taken them."""
-        n, split = len(now.states), self._actor.network.n_command
-        previous = self.actions.features(now.previous_action) * now.has_past[:, None]
-        outputs, actor_state = self._actor(now.parts, previous, now.states[:, :split], read_out=not at_random)
-        _, critic_state = self._critic(now.parts, previous, now.states[:, split:], read_out=False)
-        if at_random:
-            stored = self.actions.random(rng, n, now.masks)
+        """Stored actions, and the states to go on from once the envs have taken them.
+
+        :param warm_up: how much of the random warm-up is over, from 0 to 1; None after it
+        """
+        n = len(now.states)
+        outputs, states = self._step(now.states, now.previous_action, now.has_past, *now.parts.values())
+        if warm_up is not None:
+            stored = self._random_actions(now, rng, HOLD_PROBABILITY * (warm_up >= 0.5))
         elif np.count_nonzero(np.isfinite(outputs)) != outputs.size:
             raise ValueError("The actor's output is not finite: training has diverged. Lower the learning rate.")
         else:
-            stored = self.actions.choose(outputs, rng.standard_normal((n, self.actions.n_features), np.float32), now.masks)
+            stored = self.actions.choose(
+                outputs, rng.standard_normal((n, self.actions.n_features), np.float32), now.masks
+            )
         if noise is not None:
-            stored = np.clip(stored + noise().reshape(-1, stored.shape[1]), -1, 1).astype(np.float32)
+            stored = np.clip(stored + np.reshape(noise(), (n, -1)), -1, 1).astype(np.float32)
             self.actions.check_stored(stored)
-        return stored, np.concatenate((actor_state, critic_state), 1)
+        return stored, states.copy()
+
+    def _random_actions(self, now: Episodes, rng: np.random.Generator, hold_probability: float) -> np.ndarray:
+        hold = now.has_past & (rng.random(len(now.states)) < hold_probability)
+        if now.masks is not None:
+            hold &= (self.actions.features(now.previous_action) <= now.masks).all(1)
+        return np.where(hold[:, None], now.previous_action, self.actions.random(rng, len(hold), now.masks))
 
     def store(
         self,
@@ -113,6 +142,8 @@ class Collector:
             ended_costs, cost = cost[dones].tolist(), np.where(dones, 0.0, cost)
             states = np.where(dones[:, None], np.float32(0), states)
         past = {"has_past": now.has_past, "previous_action": now.previous_action}
-        buffer.add_checked(now.parts, last_parts, stored, signals, dones, infos, now.masks, last_masks, now.states, past)
+        buffer.add_checked(
+            now.parts, last_parts, stored, signals, dones, infos, now.masks, last_masks, now.states, past
+        )
         self.normalizer.follow(self.wrapper)
         return Episodes(parts, masks, states, stored, ~dones, cost), ended_costs

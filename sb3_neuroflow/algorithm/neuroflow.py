@@ -81,7 +81,7 @@ class NeuroFlow(PersistentAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        sequence_length: int = 16,
+        sequence_length: int = 32,
         burn_in: int = 0,
         critic_learning_rate: float | Schedule | None = None,
         ent_coef_learning_rate: float | Schedule | None = None,
@@ -90,7 +90,7 @@ class NeuroFlow(PersistentAlgorithm):
         priority_exponent: float | Schedule = 0.6,
         importance_exponent: float | Schedule = 0.6,
         cost_limit: float | None = None,
-        cost_gains: tuple[float, float, float] = (0.2, 0.02, 0.2),
+        cost_gains: tuple[float, float, float] = (0.2, 0.06, 0.2),
         elapsed_time: ElapsedTime = None,
         compile: bool | str = "auto",
         **unknown: Any,
@@ -162,28 +162,25 @@ class NeuroFlow(PersistentAlgorithm):
         saved_rng = self._rng
         self.set_random_seed(self.seed)
         self._rng = saved_rng or self._rng or np.random.default_rng(int(th.randint(2**62, ())))
-        traits: dict[str, Any] = dict(
-            elapsed_time=self.elapsed_time, uses_masks=self.uses_action_masks, has_cost=self.cost_limit is not None
-        )
-        policy: Any = self.policy_class(
-            self.observation_space, self.action_space, self.lr_schedule, **arguments.policy_arguments(self), **traits
-        )
+        options = arguments.policy_arguments(self) | self._traits()
+        policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
         self.policy = policy.to(self.device)
         self._target_entropy = policy.actions.entropy_target(self.target_entropy)
         self._make_optimizers()
-        if self.replay_buffer is None:
-            self.replay_buffer = (self.replay_buffer_class or SequenceReplayBuffer)(  # type: ignore[unreachable]
-                self.buffer_size,
-                self.observation_space,
-                self.action_space,
-                device=self.device,
-                n_envs=self.n_envs,
-                state_widths=(policy.actor.n_command, policy.critic.n_command),
-                **traits,
-                **self.replay_buffer_kwargs,
-            )
+        self.replay_buffer = self.replay_buffer or self._empty_buffer()
         if self.env is not None and (shortage := self._memory_shortage(self.replay_buffer.capacity)):
             warnings.warn(shortage, stacklevel=3)
+
+    def _traits(self) -> dict[str, Any]:
+        """What the policy and the buffer must both know."""
+        has_cost = self.cost_limit is not None
+        return dict(elapsed_time=self.elapsed_time, uses_masks=self.uses_action_masks, has_cost=has_cost)
+
+    def _empty_buffer(self) -> SequenceReplayBuffer:
+        options = self._traits() | self.replay_buffer_kwargs | dict(device=self.device, n_envs=self.n_envs)
+        options["state_widths"] = self.actor.n_command, self.critic.n_command
+        buffer_class: Any = self.replay_buffer_class or SequenceReplayBuffer
+        return buffer_class(self.buffer_size, self.observation_space, self.action_space, **options)
 
     def _make_optimizers(self) -> None:
         policy, rate = self.policy, self.lr_schedule(1)
@@ -214,7 +211,8 @@ class NeuroFlow(PersistentAlgorithm):
             raise ValueError("The model has no env to learn from. Pass env= to load(), or call set_env().")
         arguments.check_env(self.env, self.uses_action_masks)
         self.policy.normalizer.attach(self._vec_normalize_env)
-        self._collector = Collector(self.policy, self.env, self._vec_normalize_env)
+        if self._collector is None or self._collector.env is not self.env:
+            self._collector = Collector(self.policy, self.env, self._vec_normalize_env)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self.sync_statistics()
@@ -244,7 +242,7 @@ class NeuroFlow(PersistentAlgorithm):
             raise ValueError(shortage)
         if reset_num_timesteps:
             self._current_progress_remaining = 1.0
-        self.trainer.learning_rates()
+        self.trainer.plan(total_timesteps)
         if reset_num_timesteps or self._episodes is None or len(self._episodes.states) != self.n_envs:
             self._last_obs = None
         if self._last_obs is None:
@@ -263,16 +261,26 @@ class NeuroFlow(PersistentAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """SB3's loop, except that updates wait for experience in the buffer and not for the step counter."""
-        total_timesteps, callback = self._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
         env: Any = self.env
         callback.on_training_start(locals(), globals())
         with self._guard.listening(), limited_threads(keep_torch_threads=self.critic.features_extractor is not None):
             while self.num_timesteps < total_timesteps:
                 rollout = self.collect_rollouts(
-                    env, callback, self.train_freq, self.replay_buffer, self.action_noise, self.learning_starts, log_interval  # type: ignore[arg-type]
+                    env,
+                    callback,
+                    self.train_freq,
+                    self.replay_buffer,
+                    self.action_noise,
+                    self.learning_starts,
+                    log_interval,  # type: ignore[arg-type]
                 )
                 if not rollout.continue_training:  # SB3 returns before it stores the step that a callback stopped at
-                    step = [callback.locals[name] for name in ("buffer_actions", "new_obs", "rewards", "dones", "infos")]
+                    step = [
+                        callback.locals[name] for name in ("buffer_actions", "new_obs", "rewards", "dones", "infos")
+                    ]
                     self._store_transition(self.replay_buffer, *step)
                     break
                 gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
@@ -286,8 +294,9 @@ class NeuroFlow(PersistentAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         collector: Any = self._collector
         # A trained policy never goes back to random actions, even to refill an empty buffer.
-        at_random = self._n_updates == 0 and self.replay_buffer.collected < learning_starts
-        stored, states = collector.choose(self._episodes, self._rng, at_random, action_noise)
+        collected = self.replay_buffer.collected
+        warm_up = collected / learning_starts if self._n_updates == 0 and collected < learning_starts else None
+        stored, states = collector.choose(self._episodes, self._rng, warm_up, action_noise)
         # Callbacks may save or stop before the step is stored. Whoever goes on from there must reset the envs.
         self._step_in_flight, self._episodes = (self._episodes, states), None
         return collector.actions.to_env(stored), stored
@@ -305,7 +314,9 @@ class NeuroFlow(PersistentAlgorithm):
         with self._guard:
             before, states = self.__dict__.pop("_step_in_flight")
             outcome = new_obs, reward, dones, infos
-            self._episodes, costs = collector.store(replay_buffer, before, buffer_action, states, outcome, self.num_timesteps)
+            self._episodes, costs = collector.store(
+                replay_buffer, before, buffer_action, states, outcome, self.num_timesteps
+            )
             self._last_obs = new_obs
             if costs and self.cost_limit is not None:
                 self._control_cost(costs, self.cost_limit)
@@ -323,7 +334,9 @@ class NeuroFlow(PersistentAlgorithm):
         """Make ``gradient_steps`` updates from the buffer."""
         buffer, trainer = self.replay_buffer, self.trainer
         if not buffer.sequences.count:
-            raise ValueError("The replay buffer is empty. Call learn(), load_replay_buffer() or replay_buffer.add() first.")
+            raise ValueError(
+                "The replay buffer is empty. Call learn(), load_replay_buffer() or replay_buffer.add() first."
+            )
         with self._guard:
             if trainer.catch_up(buffer) and self._episodes is not None:
                 self._recompute_live_states(self._episodes)
@@ -337,7 +350,9 @@ class NeuroFlow(PersistentAlgorithm):
         buffer = self.replay_buffer
         running = buffer.continues(episodes.parts, episodes.masks) & episodes.has_past
         if running.any():
-            episodes.states[running] = upkeep.replay_states(self.policy, buffer, buffer.sequences.newest[running], 1)[0][0]
+            episodes.states[running] = upkeep.replay_states(self.policy, buffer, buffer.sequences.newest[running], 1)[
+                0
+            ][0]
 
     def predict(
         self,
@@ -348,6 +363,8 @@ class NeuroFlow(PersistentAlgorithm):
         action_masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """The action for an observation as the training env gave it, and the state to pass to the next call."""
+        if self.elapsed_time is not None:
+            self.sync_statistics()  # the time is recovered from a normalised observation
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
 
     def controller(self, deterministic: bool = True, track_values: bool = False) -> Controller:

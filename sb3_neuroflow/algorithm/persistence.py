@@ -1,5 +1,6 @@
 """Saving and loading: SB3's formats, written atomically and checked before anything is replaced."""
 
+import copy
 import json
 import pickle
 import zipfile
@@ -50,6 +51,9 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
     replay_buffer: Any
     _trainer: Any
 
+    def _empty_buffer(self) -> SequenceReplayBuffer:
+        raise NotImplementedError
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_trainer", "_collector", "_guard", "_step_in_flight"]
 
@@ -87,24 +91,32 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
             settings = saved_settings(file)
             _check_is_ours(settings)
             if (kwargs.get("cost_limit", settings["cost_limit"]) is None) != (settings["cost_limit"] is None):
-                raise ValueError("cost_limit can be changed on loading, but not added or removed: it has its own critics.")
+                raise ValueError(
+                    "cost_limit can be changed on loading, but not added or removed: it has its own critics."
+                )
+            if kwargs.get("seed", settings["seed"]) != settings["seed"]:
+                kwargs["_rng"] = None  # a new seed means new draws; otherwise the saved stream goes on
             return super().load(file, env, device, custom_objects, print_system_info, force_reset, **kwargs)
 
-    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
         """Set weights, statistics and optimisers. If they do not fit, the model is left as it was."""
-        before = pickle.dumps(self.get_parameters()) if self._trainer is not None or self.env is not None else None
+        before = copy.deepcopy(self.get_parameters())
         self._trainer = None  # the optimisers' tensors are about to be replaced
         try:
             if isinstance(load_path_or_dict, dict):
-                super().set_parameters(load_path_or_dict, exact_match, device)
+                # An optimiser would adopt the given tensors, and then change them for both models.
+                super().set_parameters(copy.deepcopy(load_path_or_dict), exact_match, device)
             else:
                 with files.reader(load_path_or_dict, "zip", "NeuroFlow parameters") as file:
                     _check_is_ours(saved_settings(file))
                     super().set_parameters(file, exact_match, device)
         except Exception:
-            if before is not None:
-                super().set_parameters(pickle.loads(before))
+            super().set_parameters(before)
             raise
+        if not th.equal(before["policy"]["critic.mask"], self.policy.critic.mask):
+            self.replay_buffer.owner = ""  # these are other networks, so the stored states must be computed afresh
 
     def save_replay_buffer(self, path: Any) -> None:
         """Save the buffer's filled rows. If that fails or is killed, a file already at ``path`` stays whole."""
@@ -123,9 +135,12 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
                     f"it holds a {type(buffer).__name__}, which has no hidden states. "
                     "Pass its steps, in order, to model.replay_buffer.add()."
                 )
+            empty = self._empty_buffer()
             for name, meaning in _BUFFER_TRAITS.items():
-                theirs, ours = getattr(buffer, name), getattr(self.replay_buffer, name)
+                theirs, ours = getattr(buffer, name), getattr(empty, name)
                 if theirs != ours:
-                    raise ValueError(f"its {meaning} is {theirs}, and the model's is {ours}. Use this model's own buffer.")
-            buffer.adapt(self.n_envs, self.replay_buffer.capacity)
+                    raise ValueError(
+                        f"its {meaning} is {theirs}, and the model's is {ours}. Use this model's own buffer."
+                    )
+            buffer.adapt(self.n_envs, empty.capacity)
         buffer.device, self.replay_buffer = self.device, buffer

@@ -1,5 +1,6 @@
 """What training changes in the process for as long as it runs: thread counts and Ctrl-C."""
 
+import functools
 import signal
 import threading
 from collections.abc import Iterator
@@ -7,7 +8,9 @@ from contextlib import contextmanager
 from types import FrameType
 
 import torch as th
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
+
+_thread_pools = functools.cache(ThreadpoolController)  # finding them takes milliseconds
 
 
 @contextmanager
@@ -15,7 +18,7 @@ def limited_threads(keep_torch_threads: bool) -> Iterator[None]:
     """Products this small get slower with more threads, and much slower beside another run."""
     threads = th.get_num_threads()
     try:
-        with threadpool_limits(1, user_api="blas"):
+        with _thread_pools().limit(limits=1, user_api="blas"):
             th.set_num_threads(threads if keep_torch_threads else 1)
             yield
     finally:

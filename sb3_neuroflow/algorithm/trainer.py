@@ -1,23 +1,20 @@
 """Runs updates for a model: samples windows, reads the schedules, and keeps the buffer current."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch as th
 
 from sb3_neuroflow.algorithm import engines, upkeep
 from sb3_neuroflow.algorithm.update import METRICS, Knobs, Shape, Update
 from sb3_neuroflow.learning.optimizer import Descent
-from sb3_neuroflow.replay.buffer import SequenceReplayBuffer, Windows
+from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
 from sb3_neuroflow.replay.sequences import Walk
 
 MAX_LEARNING_RATE = 1.0
 LONGEST_AVERAGE = 2000  # updates
 AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
 LONGEST_FIT_INTERVAL = 250  # steps
-WRITE_BACK = True
 
 
 def _at(schedule: Any, progress_remaining: float) -> float:
@@ -31,8 +28,9 @@ class Trainer:
         self.model, self.policy = model, model.policy
         optimizers = [self.policy.critic.optimizer, self.policy.actor.optimizer, model.ent_coef_optimizer]
         self._descents = [Descent(optimizer) for optimizer in optimizers[: 2 + self._learns_temperature]]
-        self._engines: dict[Any, engines.Engine] = {}
+        self._runners: dict[Any, engines.Runner] = {}
         self._priorities: Any = None
+        self._updates_ahead = 0.0
         self._steps_fitted = self.policy.units.count.item()
         if not self._learns_temperature:
             self.policy.units.set_temperature(model.ent_coef)
@@ -84,7 +82,9 @@ class Trainer:
 
             self._priorities = Priorities(buffer.sequences)
         progress = model._current_progress_remaining
-        return self._priorities.sample(uniform, _at(model.priority_exponent, progress), _at(model.importance_exponent, progress))
+        return self._priorities.sample(
+            uniform, _at(model.priority_exponent, progress), _at(model.importance_exponent, progress)
+        )
 
     def _numbers(self, rates: list[float], target_entropy: float) -> np.ndarray:
         model, multiplier = self.model, self.model.cost_multiplier.value
@@ -99,15 +99,39 @@ class Trainer:
         adam = [number for descent, rate in zip(self._descents, rates, strict=False) for number in descent.begin(rate)]
         return np.array([*knobs, *adam], np.float32)
 
-    def _engine(self, shape: Shape, inputs: list[np.ndarray]) -> engines.Engine:
-        key = shape, inputs[-1].shape, inputs[2].shape
-        if key not in self._engines:
+    def plan(self, steps: int) -> None:
+        """Check, before a run of this many steps starts, what would otherwise fail in its middle."""
+        model = self.model
+        self.learning_rates()
+        if model.compile is True and not (self._traceable and engines.has_compiler()):
+            raise ValueError(
+                "compile=True needs a C++ compiler, the CPU, Adam or AdamW, and no feature extractor. "
+                "Use compile='auto', which trains without them."
+            )
+        per_step = (
+            1.0 if model.gradient_steps < 0 else model.gradient_steps / (model.train_freq.frequency * model.n_envs)
+        )
+        self._updates_ahead = max(steps + min(model.replay_buffer.collected - model.learning_starts, 0), 0) * per_step
+
+    @property
+    def _traceable(self) -> bool:
+        return self.model.device.type == "cpu" and all(descent.traceable for descent in self._descents)
+
+    def _builder(self, rows: int) -> engines.Builder:
+        if not self._traceable:
+            return engines.plain
+        wanted = self.model.compile
+        if wanted == "auto":
+            weights = self.policy.actor.flat.numel() + self.policy.critic.flat.numel()
+            wanted = engines.compiling_repays(rows, weights, self._updates_ahead) and engines.has_compiler()
+        return engines.compiled if wanted else engines.taped
+
+    def _runner(self, shape: Shape, windows: int) -> engines.Runner:
+        key = shape, windows, self.model.prioritized_replay
+        if key not in self._runners:
             update = Update(self.policy, self._descents, shape)
-            if self.model.device.type != "cpu" or not all(descent.traceable for descent in self._descents):
-                self._engines[key] = engines.plain(update)
-            else:
-                self._engines[key] = (engines.compiled if self.model.compile is True else engines.taped)(update, inputs)
-        return self._engines[key]
+            self._runners[key] = engines.Runner(update, update.state, self._builder(windows * shape.steps))
+        return self._runners[key]
 
     def train(self, buffer: SequenceReplayBuffer, gradient_steps: int, batch_size: int) -> dict[str, float]:
         """Returns the values to log."""
@@ -116,7 +140,7 @@ class Trainer:
         shape = Shape(model.burn_in, model.sequence_length, n_steps, self._learns_temperature, model.max_grad_norm)
         count, length = -(-batch_size // shape.steps), shape.steps + n_steps
         rates, target_entropy = self.learning_rates(), model._target_entropy
-        totals = np.zeros(len(METRICS))
+        runner, totals = self._runner(shape, count), np.zeros(len(METRICS))
         self.policy.set_training_mode(True)
         for _ in range(gradient_steps):
             with model._guard:
@@ -124,15 +148,14 @@ class Trainer:
                 windows, walk = buffer.windows(starts, shape.burn_in + length)
                 normal = model._rng.standard_normal((length * count, actions.n_update_noise), np.float32)
                 inputs = [self._numbers(rates, target_entropy), normal, importance, *windows.flat()]
-                metrics, states, *errors = self._engine(shape, inputs)(*inputs)
+                metrics, states, *errors = runner(*inputs)
                 totals += metrics
                 if not math.isfinite(totals.sum()):
                     raise ValueError(
                         f"Training diverged at step {model.num_timesteps}: a loss or gradient is not finite, and was "
                         "not applied. Lower the learning rate, or go back to an earlier checkpoint."
                     )
-                if WRITE_BACK:
-                  buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states)
+                buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states)
                 if errors:
                     self._priorities.update(starts, *errors)
                 model._n_updates += 1

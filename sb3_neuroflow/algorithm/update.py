@@ -15,9 +15,17 @@ from sb3_neuroflow.policies import MlpLiquidPolicy
 from sb3_neuroflow.policies.unrolled import Unrolled
 from sb3_neuroflow.replay.buffer import Windows
 
-import os
-def X(n, d): return float(os.environ.get('X_'+n, d))
-METRICS = ("critic_loss", "actor_loss", "ent_coef_loss", "entropy", "target_entropy", "q_mean", "gradient_norm", "ent_coef", "reward_scale")
+METRICS = (
+    "critic_loss",
+    "actor_loss",
+    "ent_coef_loss",
+    "entropy",
+    "target_entropy",
+    "q_mean",
+    "gradient_norm",
+    "ent_coef",
+    "reward_scale",
+)
 
 
 class Knobs(NamedTuple):
@@ -46,7 +54,9 @@ class Update:
         """:param descents: for the critic, the actor and, if it is learned, the temperature"""
         self.policy, self.descents, self.shape = policy, descents, shape
 
-    def estimate(self, windows: Windows, batch: Unrolled, taken: Tensor, normal: Tensor) -> tuple[rule.Estimates, Tensor]:
+    def estimate(
+        self, windows: Windows, batch: Unrolled, taken: Tensor, normal: Tensor
+    ) -> tuple[rule.Estimates, Tensor]:
         """What the networks make of the windows, and their states after each step that takes a loss."""
         policy, actions, steps = self.policy, self.policy.actions, self.shape.steps
         actor, critic, target = policy.actor, policy.critic, policy.critic_target
@@ -60,25 +70,21 @@ class Update:
 
         w = critic.weights()
         features, _, command = batch.run(critic, w, batch.critic_state)
-        context = th.cat((command, features), 1)
-        online = actions.assess(critic, w, context[:rows])
-        q_taken = actions.q_values(critic, w, online, taken[:rows])
+        q_taken = actions.q_values(critic, w, actions.assess(critic, w, command[:rows], features[:rows]), taken[:rows])
 
         w = target.unpack(target.flat)  # only its heads are used, and those are dense
-        assessed = actions.assess(target, w, context.detach())
+        assessed = actions.assess(target, w, command.detach(), features.detach())
         q_policy = actions.pool_critics(actions.q_values(target, w, assessed, terms.features).view(by_critic))
-        traces, baseline = None, None
-        if X("trace", 0) and self.shape.n_steps > 1:
-            baseline = actions.pool_critics(actions.q_values(target, w, assessed, taken).view(by_critic))
-            p = (terms.features.detach() * taken).sum(-1).view(-1, width)
-            traces = p if X("trace", 0) == 1 else (p * X("trace", 0)).clamp(max=1)
-        qa = q_policy[:, :steps]
-        if X("online", 0):
-            qa = actions.pool_critics(actions.q_values(critic, w, online.detach(), terms.features[:rows]).view(by_critic))
+        traces = actions.traces(terms.features.detach(), taken) if self.shape.n_steps > 1 else None
 
         share = terms.target_share
-        share = share[:rows].view(-1, width) if isinstance(share, Tensor) else share
-        estimates = rule.Estimates(q_taken.view(by_critic), q_policy, terms.entropy.view(-1, width), share, qa, traces, baseline)
+        estimates = rule.Estimates(
+            q_taken=q_taken.view(by_critic),
+            q_policy=q_policy,
+            traces=None if traces is None else traces.view(-1, width),
+            entropy=terms.entropy.view(-1, width),
+            target_share=share[:rows].view(-1, width) if isinstance(share, Tensor) else share,
+        )
         return estimates, th.cat((memory.detach()[:rows], command.detach()[:rows]), 1).view(steps, width, -1)
 
     def outcomes(self, windows: Windows, batch: Unrolled, gamma: Tensor, importance: Tensor) -> rule.Outcomes:
@@ -95,12 +101,12 @@ class Update:
     def state(self) -> list[Tensor]:
         """The model's tensors that an update may read or change."""
         moments = [tensor for descent in self.descents for tensor in descent.tensors()]
-        return [*self.policy.parameters(), *self.policy.buffers(), *moments]
+        return self.policy.tensors() + moments
 
     def __call__(self, numbers: Tensor, normal: Tensor, importance: Tensor, *flat_windows: Tensor) -> list[Tensor]:
         """Returns the ``METRICS``, the fresh states and, under prioritised replay, each window's error.
 
-        :param numbers: the ``Knobs``, then each descent's step size and epsilon
+        :param numbers: the ``Knobs``, then what each descent's ``begin`` returned
         :param normal: the update's only randomness
         :param importance: each window's weight; empty under uniform replay
         """
@@ -123,7 +129,7 @@ class Update:
             for i, (descent, group) in enumerate(zip(self.descents, groups, strict=True)):
                 if group:
                     clipped, norm = clip_gradients([next(gradients) for _ in group], self.shape.max_grad_norm)
-                    descent.apply(clipped, adam[2 * i], adam[2 * i + 1])
+                    descent.apply(clipped, *adam[3 * i : 3 * i + 3])
                     norms.append(norm)
             if self.shape.learns_temperature:
                 units.log_temperature.clamp_(*LOG_TEMPERATURE_RANGE)
@@ -131,8 +137,22 @@ class Update:
             follow(policy.averaged_actor, policy.actor, knobs.averaging)
 
             steps, scale = self.shape.steps, units.scale[0]
-            per_step = estimates.entropy[:steps], knobs.target_entropy * estimates.target_share, estimates.q_taken[0, 0] * scale
+            per_step = (
+                estimates.entropy[:steps],
+                knobs.target_entropy * estimates.target_share,
+                estimates.q_taken[0, 0] * scale,
+            )
             means = [(value * losses.weights).sum() for value in per_step]
-            metrics = th.stack((losses.critic, losses.actor, losses.temperature, *means, th.stack(norms).sum(), units.log_temperature[0].exp() * scale, scale))
+            metrics = th.stack(
+                (
+                    losses.critic,
+                    losses.actor,
+                    losses.temperature,
+                    *means,
+                    th.stack(norms).sum(),
+                    units.log_temperature[0].exp() * scale,
+                    scale,
+                )
+            )
             errors = [rule.window_errors(losses.td_errors, outcomes.is_step[:steps])] if len(importance) else []
         return [metrics, states, *errors]

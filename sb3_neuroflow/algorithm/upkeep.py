@@ -6,8 +6,8 @@ import numpy as np
 import torch as th
 from torch.utils._pytree import tree_map_only
 
-from sb3_neuroflow.policies.unrolled import Unrolled
 from sb3_neuroflow.policies import MlpLiquidPolicy
+from sb3_neuroflow.policies.unrolled import Unrolled
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
 from sb3_neuroflow.replay.sequences import Walk
 

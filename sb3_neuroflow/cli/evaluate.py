@@ -15,7 +15,12 @@ _MOST_ENVS = 20
 def _row(name: str, score: Any) -> dict[str, Any]:
     episodes = len(score.returns)
     means = dict(mean_return=score.mean, ci95=score.margin, mean_length=sum(score.lengths) / episodes)
-    return {"name": name, **means, "mean_cost": score.costs and sum(score.costs) / episodes, **dataclasses.asdict(score)}
+    return {
+        "name": name,
+        **means,
+        "mean_cost": score.costs and sum(score.costs) / episodes,
+        **dataclasses.asdict(score),
+    }
 
 
 def _print_table(rows: list[dict[str, Any]]) -> None:
@@ -31,10 +36,19 @@ def _draw(rows: list[dict[str, Any]], env_id: str, path: Path) -> None:
     figure = extras.require("matplotlib.figure", "plots").Figure((8, 1.4 + 0.35 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for y, row in enumerate(rows):
-        axes.errorbar(row["mean_return"], y, xerr=row["ci95"], fmt="o", capsize=4, color="C1" if row["name"] == "ensemble" else "C0")
+        axes.errorbar(
+            row["mean_return"],
+            y,
+            xerr=row["ci95"],
+            fmt="o",
+            capsize=4,
+            color="C1" if row["name"] == "ensemble" else "C0",
+        )
     labels = [row["name"] if len(row["name"]) <= 45 else "…" + row["name"][-44:] for row in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
-    axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"mean return over {len(rows[0]['returns'])} episodes, with 95% interval")
+    axes.set(
+        ylim=(len(rows) - 0.5, -0.5), xlabel=f"mean return over {len(rows[0]['returns'])} episodes, with 95% interval"
+    )
     axes.set_title(env_id, parse_math=False)
     figure.savefig(path, dpi=120)
 
@@ -61,13 +75,17 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     ensemble = Ensemble.load(args.checkpoints, statistics, seed=args.seed, **options.ensemble_options(args))
     agents = [(member.name, Ensemble([member], seed=args.seed)) for member in ensemble.members]
     agents += [("ensemble", ensemble)] * (len(ensemble) > 1)
-    env = make_env(args.env, sources.find_checkpoints(args.checkpoints), min(args.episodes, _MOST_ENVS), args.gym_packages)
+    env = make_env(
+        args.env, sources.find_checkpoints(args.checkpoints), min(args.episodes, _MOST_ENVS), args.gym_packages
+    )
     check_spaces(env, ensemble)
     rows = [_row(name, score(agent, env, args.episodes, args.seed, not args.stochastic)) for name, agent in agents]
     env.close()
     _print_table(rows)
     if args.json:
-        report = dict(env=args.env, seed=args.seed, method=ensemble.method, deterministic=not args.stochastic, results=rows)
+        report = dict(
+            env=args.env, seed=args.seed, method=ensemble.method, deterministic=not args.stochastic, results=rows
+        )
         args.json.write_text(json.dumps(report, indent=1))
     if args.plot:
         _draw(rows, args.env, args.plot)

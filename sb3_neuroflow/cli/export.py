@@ -20,5 +20,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from sb3_neuroflow.ensemble import Ensemble
     from sb3_neuroflow.export import export_c, export_onnx
 
-    (export_c if kind == "c" else export_onnx)(Ensemble.load(args.checkpoints, **options.ensemble_options(args)), output)
+    (export_c if kind == "c" else export_onnx)(
+        Ensemble.load(args.checkpoints, **options.ensemble_options(args)), output
+    )
     print(f"Wrote {output}" + f" and {output.with_suffix('.h')}" * (kind == "c"))

@@ -36,7 +36,9 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     env.close()
     args.output.mkdir(parents=True, exist_ok=True)
     figures = dict(
-        wiring=pictures.wiring(inspection.wiring(model)), activity=pictures.activity(episode), influence=pictures.influence(episode)
+        wiring=pictures.wiring(inspection.wiring(model)),
+        activity=pictures.activity(episode),
+        influence=pictures.influence(episode),
     )
     for name, figure in figures.items():
         figure.savefig(args.output / f"{name}.png", dpi=110)

@@ -11,7 +11,9 @@ def positive(text: str) -> int:
 
 
 def add_members(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help="files, globs, zoo runs or a saved ensemble")
+    parser.add_argument(
+        "checkpoints", nargs="+", metavar="CHECKPOINT", help="files, globs, zoo runs or a saved ensemble"
+    )
     parser.add_argument("--method", help="vote or probabilities for discrete actions; mean or median for a Box")
     parser.add_argument("--weights", type=float, nargs="+", help="one for each member")
 

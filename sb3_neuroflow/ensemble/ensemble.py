@@ -107,7 +107,9 @@ class Ensemble:
             member.policy.to(self.device)
             groups[stacking_key(member.policy) if isinstance(member, LiquidMember) else i].append(i)
         self._groups: list[Any] = [
-            Stack([self.members[i].policy for i in group]) if isinstance(self.members[group[0]], LiquidMember) else self.members[group[0]]
+            Stack([self.members[i].policy for i in group])
+            if isinstance(self.members[group[0]], LiquidMember)
+            else self.members[group[0]]
             for group in groups.values()
         ]
         order = [i for group in groups.values() for i in group]
@@ -116,7 +118,13 @@ class Ensemble:
         return self
 
     def _step(
-        self, observation: Any, state: Any, episode_start: Any, deterministic: bool, action_masks: Any, previous_action: Any
+        self,
+        observation: Any,
+        state: Any,
+        episode_start: Any,
+        deterministic: bool,
+        action_masks: Any,
+        previous_action: Any,
     ) -> tuple[np.ndarray, np.ndarray, tuple[Any, ...], bool]:
         """The ensemble's and the members' stored actions, the next state, and whether it was a batch.
 
@@ -125,7 +133,9 @@ class Ensemble:
         actions, (parts, batched) = self.actions, self.layout.read(observation)
         rows = len(next(iter(parts.values())))
         if action_masks is None and self.uses_action_masks:
-            raise ValueError("A member was trained with action masks, so the ensemble needs action_masks=env.action_masks().")
+            raise ValueError(
+                "A member was trained with action masks, so the ensemble needs action_masks=env.action_masks()."
+            )
         if state is not None and len(state) != 1 + len(self._groups):
             raise ValueError("The state is not this ensemble's. Pass back what its last call returned, or None.")
         masks = None if action_masks is None else actions.read_masks(action_masks, rows)
@@ -137,17 +147,23 @@ class Ensemble:
             previous = override_previous(actions, previous_action, ~flags)
 
         def noise(*members: int) -> np.ndarray | None:
-            return None if deterministic else self._rng.standard_normal((*members, rows, actions.n_features), np.float32)
+            return (
+                None if deterministic else self._rng.standard_normal((*members, rows, actions.n_features), np.float32)
+            )
 
         results = []
         for group, memory in zip(self._groups, memories, strict=True):
             if isinstance(group, Stack):
-                outputs, memory = group.step(parts, previous, read_state(memory, starts, (group.size, rows, group.neurons)))
+                outputs, memory = group.step(
+                    parts, previous, read_state(memory, starts, (group.size, rows, group.neurons))
+                )
                 results.append((group.actions.choose(outputs, noise(group.size), masks), outputs, memory))
             else:
                 stored, outputs, memory = group.step(actions, self.layout.join(parts), memory, flags, masks, noise())
                 results.append((stored[None], outputs[None], memory))
-        stored, outputs = (results[0][i] if len(results) == 1 else np.concatenate([r[i] for r in results]) for i in (0, 1))
+        stored, outputs = (
+            results[0][i] if len(results) == 1 else np.concatenate([r[i] for r in results]) for i in (0, 1)
+        )
         chosen = actions.combine(self.method, stored, outputs, self._weights, noise(), masks)
         return chosen, stored, (actions.features(chosen), *[memory for _, _, memory in results]), batched
 
@@ -175,7 +191,9 @@ class Ensemble:
         previous_action: Any = None,
     ) -> Opinion:
         """``predict``, with each member's action and their disagreement."""
-        chosen, stored, state, batched = self._step(observation, state, episode_start, deterministic, action_masks, previous_action)
+        chosen, stored, state, batched = self._step(
+            observation, state, episode_start, deterministic, action_masks, previous_action
+        )
         actions, row = self.actions, slice(None) if batched else 0
         member_actions = actions.to_env(stored[self._rank]).reshape(len(self), len(chosen), *actions.shape)
         disagreement = actions.disagreement(stored, chosen, self._weights)
@@ -186,7 +204,9 @@ class Ensemble:
 
     def save(self, path: Any) -> None:
         """Write the members and the options to one zip file."""
-        sources.write_ensemble(path, self.members, dict(method=self.method, weights=self.weights.tolist(), seed=self._seed))
+        sources.write_ensemble(
+            path, self.members, dict(method=self.method, weights=self.weights.tolist(), seed=self._seed)
+        )
 
     @classmethod
     def load(cls, paths: Any, vec_normalize: Sequence[Any] | None = None, **options: Any) -> Self:
@@ -196,7 +216,9 @@ class Ensemble:
         """
         with private_randomness():
             found = [paths] if isinstance(paths, io.IOBase) else sources.find_checkpoints(paths)
-            if len(found) == 1 and (found[0] is paths and isinstance(paths, io.IOBase) or sources.is_ensemble_file(found[0])):  # type: ignore[arg-type]
+            if len(found) == 1 and (
+                (found[0] is paths and isinstance(paths, io.IOBase)) or sources.is_ensemble_file(found[0])
+            ):  # type: ignore[arg-type]
                 members, saved = sources.read_ensemble(found[0])
                 return cls(members, **saved | options)
             statistics = _one_each("vec_normalize", vec_normalize, len(found))
@@ -221,6 +243,8 @@ class EnsembleController:
     def act(self, observation: Any, previous_action: Any = None, action_masks: Any = None) -> np.ndarray:
         """The next action; the arguments are those of a model's controller."""
         state = None if self.opinion is None else self.opinion.state
-        self.opinion = self.ensemble.consult(observation, state, self._starts, self.deterministic, action_masks, previous_action)
+        self.opinion = self.ensemble.consult(
+            observation, state, self._starts, self.deterministic, action_masks, previous_action
+        )
         self._starts = None
         return self.opinion.action

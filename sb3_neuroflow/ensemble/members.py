@@ -34,6 +34,13 @@ def private_randomness() -> Iterator[None]:
         np.random.set_state(states[1])  # noqa: NPY002
 
 
+def pickled_statistics(wrapper: VecNormalize | None) -> bytes:
+    if wrapper is not None:  # one that came from a file lacks two attributes that pickling expects to remove
+        vars(wrapper).setdefault("class_attributes", {})
+        vars(wrapper).setdefault("returns", None)
+    return pickle.dumps(wrapper)
+
+
 class LiquidMember:
     kind = "neuroflow"
 
@@ -85,7 +92,7 @@ class ForeignMember:
     def of(cls, name: str, model: Any, wrapper: VecNormalize | None) -> Self:
         file = io.BytesIO()
         model.save(file)
-        return cls(name, file.getvalue(), pickle.dumps(wrapper or model.get_vec_normalize_env()))
+        return cls(name, file.getvalue(), pickled_statistics(wrapper or model.get_vec_normalize_env()))
 
     def to_bytes(self) -> tuple[bytes, ...]:
         return self._saved
@@ -140,7 +147,9 @@ class ForeignMember:
         else:
             with private_randomness():
                 th.manual_seed(int.from_bytes(normal.tobytes()[:4]))
-                if getattr(self.policy, "use_sde", False) or getattr(getattr(self.policy, "actor", 0), "use_sde", False):
+                if getattr(self.policy, "use_sde", False) or getattr(
+                    getattr(self.policy, "actor", 0), "use_sde", False
+                ):
                     self.policy.reset_noise(len(starts))
                 action, state = self.policy.predict(observation, state, starts, deterministic=False)
         stored = actions.from_env(action)

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_neuroflow import files
 from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
 from sb3_neuroflow.algorithm.persistence import VERSION_KEY, saved_settings
-from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member
+from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, pickled_statistics
 
 _MANIFEST = "ensemble.json"
 _KINDS: dict[str, Any] = {kind.kind: kind for kind in (LiquidMember, ForeignMember)}
@@ -23,7 +23,9 @@ _KINDS: dict[str, Any] = {kind.kind: kind for kind in (LiquidMember, ForeignMemb
 
 def zoo_settings_folder(checkpoint: Path) -> Path | None:
     """The folder with a zoo run's ``config.yml``, if the checkpoint lies in such a run."""
-    configs = [config.parent for config in checkpoint.parent.glob("*/config.yml") if config.with_name("args.yml").is_file()]
+    configs = [
+        config.parent for config in checkpoint.parent.glob("*/config.yml") if config.with_name("args.yml").is_file()
+    ]
     return configs[0] if len(configs) == 1 else None
 
 
@@ -39,7 +41,9 @@ def _checkpoints_at(path: Path) -> list[Path]:
     for pattern in final_models:
         if configs := sorted(path.glob(pattern)):
             return [config.parent.parent / f"{config.parent.name}.zip" for config in configs]
-    raise FileNotFoundError(f"{path} is not a zoo run or a folder of them. For the checkpoints in it, pass '{path}/*.zip'.")
+    raise FileNotFoundError(
+        f"{path} is not a zoo run or a folder of them. For the checkpoints in it, pass '{path}/*.zip'."
+    )
 
 
 def find_checkpoints(sources: Any) -> list[Path]:
@@ -72,7 +76,7 @@ def load_member(path: Path, statistics: Any) -> Member:
             settings = zoo_settings_folder(path)
             if statistics is None and settings and read_zoo_yaml(settings / "config.yml").get("normalize"):
                 statistics = settings / "vecnormalize.pkl"
-            return ForeignMember(str(path), file.read(), pickle.dumps(read_statistics(statistics)))
+            return ForeignMember(str(path), file.read(), pickled_statistics(read_statistics(statistics)))
     return LiquidMember(str(path), NeuroFlow.load(path, device="cpu").policy)
 
 
@@ -91,7 +95,9 @@ def write_ensemble(path: Any, members: Sequence[Member], options: dict[str, Any]
             for name, content in saved.items():
                 archive.writestr(name, content)
             entries.append(dict(name=member.name, kind=member.kind, files=list(saved)))
-        archive.writestr(_MANIFEST, json.dumps(dict(format_version=files.FORMAT_VERSION, members=entries, options=options)))
+        archive.writestr(
+            _MANIFEST, json.dumps(dict(format_version=files.FORMAT_VERSION, members=entries, options=options))
+        )
 
 
 def read_ensemble(source: Any) -> tuple[list[Member], dict[str, Any]]:

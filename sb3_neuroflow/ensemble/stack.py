@@ -22,7 +22,9 @@ class Stack:
         self.neurons = self._stepper.network.n_command
         if self.size > 1:
             arrays = [policy.stepper.arrays() for policy in policies]
-            self._w, self._statistics = ({name: np.stack([a[i][name] for a in arrays]) for name in arrays[0][i]} for i in (0, 1))
+            self._w, self._statistics = (
+                {name: np.stack([a[i][name] for a in arrays]) for name in arrays[0][i]} for i in (0, 1)
+            )
 
     def step(self, parts: Parts, previous: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The actors' outputs and next memory; ``memory`` and both results are (members, rows, n)."""
@@ -30,5 +32,7 @@ class Stack:
             outputs, command = self._stepper(parts, previous, memory[0])
             return outputs[None], command[None]
         parts = {key: rows[None].repeat(self.size, 0) for key, rows in parts.items()}
-        inter, command = self._stepper.advance(self._w, self._statistics, parts, previous[None].repeat(self.size, 0), memory)
+        inter, command = self._stepper.advance(
+            self._w, self._statistics, parts, previous[None].repeat(self.size, 0), memory
+        )
         return self._stepper.network.read_out(self._w, inter, command), command

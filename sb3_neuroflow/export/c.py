@@ -83,11 +83,15 @@ def export_c(model: Any, path: str | os.PathLike[str]) -> None:
     source = Path(path).with_suffix(".c")
     name = _identifier(source.stem)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", source.stem):
-        raise ValueError(f"The C functions are named after the file, so {source.name} will not do. Use a name like policy.c.")
+        raise ValueError(
+            f"The C functions are named after the file, so {source.name} will not do. Use a name like policy.c."
+        )
     generator = extras.require("emx_onnx_cgen.compiler", "export")
     graph = onnx_graph(model, any_batch_size=False)
     ports = _rename_ports(graph.graph)
-    options = generator.CompilerOptions(model_name=f"{name}_graph", large_temp_threshold_bytes=0, large_weight_threshold=0)
+    options = generator.CompilerOptions(
+        model_name=f"{name}_graph", large_temp_threshold_bytes=0, large_weight_threshold=0
+    )
     body = generator.Compiler(options).compile(graph)
     # Keep the graph's symbols private, so that several policies link into one program.
     body = re.sub(r"^(?:extern )?(const |void )", r"static \1", body, flags=re.MULTILINE)

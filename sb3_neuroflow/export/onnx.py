@@ -32,7 +32,14 @@ def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
         )
     graph = program.model_proto
     # Stack traces would put the exporting machine's paths into the file.
-    for item in (graph.graph, *graph.graph.node, *graph.graph.value_info, *graph.graph.initializer, *graph.graph.input, *graph.graph.output):
+    for item in (
+        graph.graph,
+        *graph.graph.node,
+        *graph.graph.value_info,
+        *graph.graph.initializer,
+        *graph.graph.input,
+        *graph.graph.output,
+    ):
         item.ClearField("metadata_props")
     return graph
 

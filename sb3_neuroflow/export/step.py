@@ -62,12 +62,23 @@ class ExportedStep(nn.Module):
         return inputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        parts = {key: x.reshape(-1, part.size) for (key, part), x in zip(self.layout.parts.items(), inputs, strict=False)}
+        parts = {
+            key: x.reshape(-1, part.size) for (key, part), x in zip(self.layout.parts.items(), inputs, strict=False)
+        }
         *memories, previous = inputs[len(parts)].split(self.widths, 1)
         masks = inputs[-1] if self.uses_masks else None
-        outputs, memories = zip(*(member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)), strict=True)  # type: ignore[assignment]
+        outputs, memories = zip(
+            *(member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)),
+            strict=True,
+        )  # type: ignore[assignment]
         actions = self.members[0].actions
         stored = [actions.choose(output, None, masks) for output in outputs]
-        chosen = stored[0] if len(stored) == 1 else actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
+        chosen = (
+            stored[0]
+            if len(stored) == 1
+            else actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
+        )
         action = actions.to_env(chosen)
-        return action.float() if action.is_floating_point() else action, th.cat((*memories, actions.features(chosen)), 1)
+        return action.float() if action.is_floating_point() else action, th.cat(
+            (*memories, actions.features(chosen)), 1
+        )

@@ -69,11 +69,16 @@ def episode(model: NeuroFlow, env: Any, seed: int = 0, max_steps: int = 200) -> 
     if env.num_envs != 1 or getattr(unwrap_vec_normalize(env), "norm_obs", False):
         raise ValueError("Inspection needs a single env that gives raw observations. Leave out VecNormalize.")
     policy, played = model.policy, _play(model, env, seed, checks.count("max_steps", max_steps, 1, MAX_STEPS))
-    parts = {key: th.tensor(np.concatenate([p[key] for p in played["parts"]]), device=policy.device) for key in policy.layout.parts}
+    parts = {
+        key: th.tensor(np.concatenate([p[key] for p in played["parts"]]), device=policy.device)
+        for key in policy.layout.parts
+    }
     normalizer, statistics = policy.normalizer, policy.normalizer.arrays(numpy=False)
     with th.no_grad():
         features = features_of(policy.averaged_actor, normalizer, normalizer.prepare(statistics, parts))
-    activity, time_constants, influence = _replay(policy, features, normalizer.elapsed(statistics, parts), played["masks"])
+    activity, time_constants, influence = _replay(
+        policy, features, normalizer.elapsed(statistics, parts), played["masks"]
+    )
     shown = {key: to_numpy(x) for key, x in parts.items() if not policy.layout.parts[key].is_image}
     arrays = {
         "observation": (("step", "entry"), np.concatenate([np.zeros((len(features), 0)), *shown.values()], 1)),
@@ -85,4 +90,6 @@ def episode(model: NeuroFlow, env: Any, seed: int = 0, max_steps: int = 200) -> 
         "influence": (("step", "past_step"), influence),
     }
     steps, entries = np.arange(len(features)), [f"{key}[{i}]" for key, x in shown.items() for i in range(x.shape[1])]
-    return xarray.Dataset(arrays, coords=dict(step=steps, past_step=steps, entry=entries, feature=feature_names(policy)))
+    return xarray.Dataset(
+        arrays, coords=dict(step=steps, past_step=steps, entry=entries, feature=feature_names(policy))
+    )

@@ -70,7 +70,9 @@ def influence(data: Any) -> Any:
     figure, sway = _figure(4.2), data["influence"].values
     matrix, by_age = figure.subplots(1, 2, width_ratios=[1.3, 1])
     top = max(np.nanmax(sway), 1e-6)
-    image = matrix.imshow(sway.T.clip(top / 1000), norm="log", vmin=top / 1000, vmax=top, origin="lower", interpolation="nearest")
+    image = matrix.imshow(
+        sway.T.clip(top / 1000), norm="log", vmin=top / 1000, vmax=top, origin="lower", interpolation="nearest"
+    )
     figure.colorbar(image, label="change in the action")
     matrix.set(xlabel="step of the action", ylabel="step of the hidden observation", title="Influence")
     ages = range(min(len(sway), 30))

@@ -39,7 +39,9 @@ def summary(model: NeuroFlow) -> str:
         "steps trained": f"{model.num_timesteps:,}",
         "updates": f"{model._n_updates:,}",
     }
-    rows |= {f"{name} weights": f"{active:,} active of {total:,}" for name, (active, total) in weight_counts(model).items()}
+    rows |= {
+        f"{name} weights": f"{active:,} active of {total:,}" for name, (active, total) in weight_counts(model).items()
+    }
     return "\n\n".join("\n".join(f"{name:24}{value}" for name, value in table.items()) for table in (rows, settings))
 
 
@@ -67,7 +69,10 @@ def wiring(model: NeuroFlow) -> Any:
     arrays = {
         "input_to_inter": (("input", "inter"), w["inter"]),
         "inter_to_command": (("inter", "gate", "command"), w["command"].reshape(actor.n_inter, len(gates), -1)),
-        "command_to_command": (("from_command", "gate", "command"), w["recurrent"].reshape(actor.n_command, len(gates), -1)),
+        "command_to_command": (
+            ("from_command", "gate", "command"),
+            w["recurrent"].reshape(actor.n_command, len(gates), -1),
+        ),
         "inter_to_motor": (("inter", "motor"), w["motor"][: actor.n_inter]),
         "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter :]),
     }

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 MARGIN = 0.05  # aims this share below the limit, since the cost hovers around its aim
+MAX_ERROR = 2.0  # so that wild early episodes do not wind the integral up
 SMOOTHING = 0.2
 MAX_MULTIPLIER = 100.0
 
@@ -26,7 +27,7 @@ class Multiplier:
         proportional, integral, derivative = gains
         self.recent_costs.append(episode_cost)
         unit = max(limit, 0.25 * sum(self.recent_costs) / len(self.recent_costs), 1e-30)
-        error = (episode_cost - (1 - MARGIN) * limit) / unit
+        error = min((episode_cost - (1 - MARGIN) * limit) / unit, MAX_ERROR)
         change = min(SMOOTHING * weight, 1.0) * (error - self.error)
         self.error += change
         self.integral = min(max(self.integral + integral * weight * error, 0.0), MAX_MULTIPLIER)

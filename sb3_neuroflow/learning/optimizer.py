@@ -19,15 +19,15 @@ def clip_gradients(gradients: Sequence[Tensor], max_norm: float | None) -> tuple
 class Descent:
     """Steps one optimiser.
 
-    Plain Adam is written out here, on the optimiser's own state: ``Adam.step`` takes longer to call
+    Adam and AdamW are written out here, on the optimiser's own state: ``Adam.step`` takes longer to call
     than to compute for networks this small, and it cannot be traced. Any other optimiser is simply called.
     """
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self.optimizer = optimizer
         self.parameters: list[Tensor] = optimizer.param_groups[0]["params"]
-        extras = any(optimizer.defaults.get(name) for name in ("weight_decay", "amsgrad", "maximize"))
-        self.traceable = type(optimizer) is th.optim.Adam and not extras and len(self.parameters) == 1
+        extras = any(optimizer.defaults.get(name) for name in ("amsgrad", "maximize"))
+        self.traceable = type(optimizer) in (th.optim.Adam, th.optim.AdamW) and not extras and len(self.parameters) == 1
         self._moments: list[Tensor] = []
         if self.traceable:
             state = optimizer.state[self.parameters[0]]
@@ -44,18 +44,18 @@ class Descent:
         """What a traced ``apply`` changes, besides the parameters."""
         return self._moments
 
-    def begin(self, learning_rate: float) -> tuple[float, float]:
-        """Count a step. Returns its size and epsilon, with Adam's bias corrections folded in."""
+    def begin(self, learning_rate: float) -> tuple[float, float, float]:
+        """Count a step. Returns its size and epsilon, with Adam's bias corrections folded in, and the rate."""
         group = self.optimizer.param_groups[0]
         group["lr"] = learning_rate
         if not self.traceable:
-            return 0.0, 0.0
+            return 0.0, 0.0, 0.0
         self._step[()] = step = self._step.item() + 1
         beta1, beta2 = group["betas"]
         correction = math.sqrt(1 - beta2**step)
-        return learning_rate * correction / (1 - beta1**step), group["eps"] * correction
+        return learning_rate * correction / (1 - beta1**step), group["eps"] * correction, learning_rate
 
-    def apply(self, gradients: Sequence[Tensor], step_size: Tensor, epsilon: Tensor) -> None:
+    def apply(self, gradients: Sequence[Tensor], step_size: Tensor, epsilon: Tensor, learning_rate: Tensor) -> None:
         if not self.traceable:
             self.optimizer.zero_grad()
             for parameter, gradient in zip(self.trainable(), gradients, strict=True):
@@ -63,7 +63,12 @@ class Descent:
             self.optimizer.step()
             return
         (gradient,), (mean, square) = gradients, self.tensors()
-        beta1, beta2 = self.optimizer.param_groups[0]["betas"]
+        group = self.optimizer.param_groups[0]
+        (beta1, beta2), decay = group["betas"], group["weight_decay"]
+        if decay and group["decoupled_weight_decay"]:
+            self.parameters[0].mul_(1 - learning_rate * decay)
+        elif decay:
+            gradient = gradient.add(self.parameters[0], alpha=decay)
         mean.lerp_(gradient, 1 - beta1)
         square.lerp_(gradient * gradient, 1 - beta2)
         self.parameters[0].addcdiv_(mean * step_size, square.sqrt().add_(epsilon), value=-1)

@@ -16,11 +16,9 @@ class Estimates(NamedTuple):
 
     q_taken: Tensor  # each critic's value of the stored action, (S, K, T, B); trains the critic
     q_policy: Tensor  # the target critics' pooled value of the policy's action, (S, T + n, B); trains the actor
+    traces: Tensor | None  # the policy's probability of the stored action, (T + n, B)
     entropy: Tensor  # of the policy, (T + n, B)
     target_share: Tensor | float  # of the entropy target, given the legal actions, (T, B)
-    qa: Tensor
-    traces: Tensor | None
-    baseline: Tensor | None
 
 
 class Outcomes(NamedTuple):
@@ -42,21 +40,38 @@ class Losses(NamedTuple):
 
 
 def n_step_targets(
-    signals_t: Tensor, discounts_t: Tensor, q_tp1: Tensor, bonus_tp1: Tensor, goes_on_tp1: Tensor, n: int, baseline_tp1: Tensor
+    signals_t: Tensor, discounts_t: Tensor, values_tp1: Tensor, q_tp1: Tensor, traces_tp1: Tensor, n: int
 ) -> Tensor:
     """Soft n-step returns. Inputs have T + n - 1 steps on their second-last axis; the result has T.
 
-    G_t(1) = r_t + d_t (bonus_t+1 + q_t+1)
-    G_t(n) = r_t + d_t (bonus_t+1 + G_t+1(n - 1)),  or G_t(1) if the sequence ends at t + 1
+    G_t(1) = r_t + d_t v_t+1
+    G_t(n) = r_t + d_t (v_t+1 + c_t+1 (G_t+1(n - 1) - q_t+1))
+
+    q is the policy's mean value, and v is q plus the entropy bonus. c = 1 gives the plain n-step return and c = 0
+    ends it. For discrete actions c is the policy's probability of the stored action, so that a return does not
+    follow actions which the policy has since given up.
     """
-    one_step = th.addcmul(signals_t, discounts_t, q_tp1 + bonus_tp1)
+    one_step = th.addcmul(signals_t, discounts_t, values_tp1)
     if n == 1:
         return one_step
-    carried = discounts_t * goes_on_tp1
-    base, targets = one_step - carried * baseline_tp1, one_step
+    carried = discounts_t * traces_tp1
+    base, targets = one_step - carried * q_tp1, one_step
     for depth in range(1, n):
         targets = th.addcmul(base[..., :-depth, :], carried[:-depth], targets[..., 1:, :])
     return targets
+
+
+def critic_targets(estimates: Estimates, outcomes: Outcomes, temperature: Tensor, n: int) -> Tensor:
+    """(S, T, B). Only the reward, which is the first signal, earns the entropy bonus."""
+    bonus = th.nn.functional.pad((temperature * estimates.entropy)[None], (0, 0, 0, 0, 0, len(outcomes.signals) - 1))
+    values = estimates.q_policy + bonus
+    values_tp1, traces_tp1 = values[:, 1:], outcomes.is_step[1:]
+    if outcomes.is_known is not None:  # the value of the step before stands in for an unknown one
+        values_tp1 = th.where(outcomes.is_known[1:], values_tp1, values[:, :-1])
+    if estimates.traces is not None:
+        traces_tp1 = traces_tp1 * estimates.traces[1:]
+    signals_t, q_tp1 = outcomes.signals[:, :-1], estimates.q_policy[:, 1:]
+    return n_step_targets(signals_t, outcomes.discounts, values_tp1, q_tp1, traces_tp1, n)
 
 
 def loss_weights(is_step: Tensor, importance: Tensor | None) -> Tensor:
@@ -88,19 +103,12 @@ def losses(
     n = len(outcomes.is_step) - steps
     with th.no_grad():
         temperature = log_temperature.exp()
-        # Only the reward, which is the first signal, earns the entropy bonus.
-        bonus = th.nn.functional.pad((temperature * estimates.entropy)[None], (0, 0, 0, 0, 0, len(mix) - 1))
-        q_tp1, bonus_tp1 = estimates.q_policy[:, 1:], bonus[:, 1:]
-        if outcomes.is_known is not None:  # the value of the step before stands in for an unknown one
-            q_tp1 = th.where(outcomes.is_known[1:], q_tp1, estimates.q_policy[:, :-1])
-            bonus_tp1 = th.where(outcomes.is_known[1:], bonus_tp1, bonus[:, :-1])
-        signals_t, goes_on_tp1 = outcomes.signals[:, :-1], outcomes.is_step[1:]
-        targets = n_step_targets(signals_t, outcomes.discounts, q_tp1, bonus_tp1, goes_on_tp1 if estimates.traces is None else goes_on_tp1 * estimates.traces[1:], n, q_tp1 if estimates.baseline is None else estimates.baseline[:, 1:])
+        targets = critic_targets(estimates, outcomes, temperature, n)
         weights = loss_weights(outcomes.is_step[:steps], outcomes.importance)
     td_errors, entropy = estimates.q_taken - targets[:, None], estimates.entropy[:steps]
     return Losses(
         critic_loss(td_errors, weights),
-        actor_loss(estimates.qa, entropy, temperature, mix, weights),
+        actor_loss(estimates.q_policy[:, :steps], entropy, temperature, mix, weights),
         temperature_loss(log_temperature, entropy, target_entropy * estimates.target_share, weights),
         td_errors.detach(),
         weights,

@@ -1,5 +1,6 @@
 """The recurrent cells. ``gates`` is (..., n_gates * neurons): the summed synaptic input of each gate."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,8 +9,7 @@ from torch.nn.functional import softplus
 
 from sb3_neuroflow.liquid.arrays import Array, ops
 
-SHORTEST = -0.3
-LONGEST_INITIAL_MEMORY = 50.0  # steps
+LONGEST_INITIAL_MEMORY = 100.0  # steps
 
 
 def liquid_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
@@ -38,8 +38,11 @@ def cfc_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
     return first + blend * (second - first)
 
 
-def _spread_time_constants(neurons: int) -> th.Tensor:
-    return th.logspace(SHORTEST, th.tensor(LONGEST_INITIAL_MEMORY).log10(), neurons).log()
+def _liquid_biases(neurons: int) -> th.Tensor:
+    """Half the neurons start with next to no memory, which suits delays; the rest spread up to long ones."""
+    short, long = neurons // 2, neurons - neurons // 2
+    rate = th.cat((th.linspace(-3.5, -1.5, short), th.linspace(0, math.log(LONGEST_INITIAL_MEMORY), long)))
+    return th.cat((rate, th.ones(neurons), th.zeros(neurons)))  # the gate starts mostly open
 
 
 class Cell(NamedTuple):
@@ -47,11 +50,20 @@ class Cell(NamedTuple):
 
     step: Callable[[Array, Array, Array | None], Array]
     gates: tuple[str, ...]
-    initial_rate_bias: Callable[[int], th.Tensor]
+    gains: tuple[float, ...]  # the spread of each gate's input at the start
+    initial_biases: Callable[[int], th.Tensor]
     time_constant: Callable[[th.Tensor], th.Tensor]  # from the rate gate's input
 
 
 CELLS = {
-    "liquid": Cell(liquid_step, ("rate", "gate", "value"), _spread_time_constants, lambda rate: 1 / softplus(-rate)),
-    "cfc": Cell(cfc_step, ("rate", "offset", "first", "second"), th.zeros, lambda rate: 1 / rate.abs()),
+    "liquid": Cell(
+        liquid_step, ("rate", "gate", "value"), (0.3, 0.3, 1.0), _liquid_biases, lambda rate: 1 / softplus(-rate)
+    ),
+    "cfc": Cell(
+        cfc_step,
+        ("rate", "offset", "first", "second"),
+        (0.3, 0.3, 1.0, 1.0),
+        lambda n: th.zeros(4 * n),
+        lambda rate: 1 / rate.abs(),
+    ),
 }

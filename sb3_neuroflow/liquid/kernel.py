@@ -11,26 +11,14 @@ from numpy import float32, ndarray
 
 from sb3_neuroflow.native.jit import jit
 from sb3_neuroflow.native.matmul import SCRATCH, matmul
-from sb3_neuroflow.native.simd import address_of
+from sb3_neuroflow.native.simd import address_of, tanh
 
 _ONE, _HALF = float32(1), float32(0.5)
-# The minimax rational approximation of tanh that Eigen uses; it is exact to float32 rounding.
-_LIMIT = float32(7.90531110763549805)
-_P1, _P3, _P5 = float32(4.89352455891786e-03), float32(6.37261928875436e-04), float32(1.48572235717979e-05)
-_P7, _P9 = float32(5.12229709037114e-08), float32(-8.60467152213735e-11)
-_P11, _P13 = float32(2.00018790482477e-13), float32(-2.76076847742355e-16)
-_Q0, _Q2 = float32(4.89352518554385e-03), float32(2.26843463243900e-03)
-_Q4, _Q6 = float32(1.18534705686654e-04), float32(1.19825839466702e-06)
 
 
 @jit
 def _tanh(x: float32) -> float32:
-    """Unlike the C library's tanh, this one vectorises."""
-    x = _LIMIT if x > _LIMIT else x
-    x = -_LIMIT if x < -_LIMIT else x
-    s = x * x
-    odd = x * (_P1 + s * (_P3 + s * (_P5 + s * (_P7 + s * (_P9 + s * (_P11 + s * _P13))))))
-    return odd / (_Q0 + s * (_Q2 + s * (_Q4 + s * _Q6)))
+    return tanh(x, x, x)
 
 
 @jit

@@ -18,7 +18,6 @@ from sb3_neuroflow.liquid.cells import CELLS
 from sb3_neuroflow.liquid.scan import scan
 from sb3_neuroflow.liquid.wiring import encoder_wiring, layer_sizes, motor_wiring
 
-RG, CG, IG = 0.5, 1.0, 1.0
 Activation = Callable[[Tensor], Tensor]
 
 
@@ -27,7 +26,7 @@ class Block(NamedTuple):
     mask: Tensor
 
 
-def synapses(mask: Any, gain: float = 1.0) -> Block:
+def synapses(mask: Any, gain: Tensor | float = 1.0) -> Block:
     """Weights (..., sources, destinations), drawn so that each neuron's input has a spread of ``gain``."""
     mask = th.as_tensor(mask, dtype=th.float32)
     bound = gain * (3 / mask.sum(-2, keepdim=True).clamp(min=1)).sqrt()
@@ -46,6 +45,7 @@ class LiquidNetwork(DualModule):
     """Inputs -> sparse inter neurons -> sparse, recurrent command neurons. Subclasses add a head."""
 
     mask: Tensor
+    offset: Tensor
 
     def __init__(self, inputs: int, neurons: int, sparsity: float, cell: str, activation: Activation | None) -> None:
         super().__init__()
@@ -53,14 +53,14 @@ class LiquidNetwork(DualModule):
         self.n_inter, self.n_command = layer_sizes(neurons)
         self._cell_step = CELLS[cell].step
         wiring, gates = encoder_wiring(inputs, neurons, sparsity, _wiring_seed()), len(CELLS[cell].gates)
+        gains = th.tensor(CELLS[cell].gains)
         self._blocks = {
-            "inter": synapses(wiring.inter, IG),
-            "inter_bias": biases(1, self.n_inter, spread=0.5),
-            "command": synapses(np.tile(wiring.command, gates), CG),
+            "inter": synapses(wiring.inter),
+            "inter_bias": biases(1, self.n_inter, spread=0.3),
+            "command": synapses(np.tile(wiring.command, gates), gains.repeat_interleave(self.n_command)),
             "command_bias": biases(1, gates * self.n_command),
-            "recurrent": synapses(np.tile(wiring.recurrent, gates), gain=RG),
+            "recurrent": synapses(np.tile(wiring.recurrent, gates), gains.repeat_interleave(self.n_command)),
         }
-        self._blocks["command_bias"].initial[0, : self.n_command] = CELLS[cell].initial_rate_bias(self.n_command)
 
     def _pack(self, head: dict[str, Block]) -> None:
         blocks = self.__dict__.pop("_blocks") | head
@@ -68,15 +68,18 @@ class LiquidNetwork(DualModule):
         self._sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.flat = nn.Parameter(th.cat([block.initial.flatten() for block in blocks.values()]))
         self.register_buffer("mask", th.cat([block.mask.flatten() for block in blocks.values()]))
+        # The gates' starting biases stay outside the parameters, or weight decay would erase the long memories.
+        self.register_buffer("offset", th.zeros_like(self.mask))
+        self.unpack(self.offset)["command_bias"].copy_(CELLS[self.cell].initial_biases(self.n_command))
 
     def unpack(self, flat: Array) -> Arrays:
         """Named views of a vector that is laid out like ``self.flat``."""
         parts = flat.split_with_sizes(self._sizes) if th.is_tensor(flat) else np.split(flat, np.cumsum(self._sizes))
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
 
-    def weights(self) -> Arrays:
+    def weights(self, frozen: bool = False) -> Arrays:
         """The effective weights: an unwired synapse is zero whatever its parameter holds."""
-        return self.unpack(self.flat * self.mask)
+        return self.unpack(th.addcmul(self.offset, self.flat.detach() if frozen else self.flat, self.mask))
 
     def drive(self, w: Arrays, inputs: Array) -> tuple[Array, Array]:
         """The inter neurons, and their input to the command neurons' gates."""
@@ -140,6 +143,23 @@ class Actor(LiquidNetwork):
         return xp.linear(x, w[weight], w[bias])
 
 
+class _RootMeanSquareNorm(th.autograd.Function):
+    """``rms_norm`` without weights, in half the passes over memory that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        length = th.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = th.rsqrt(length * length / x.shape[-1] + 1e-5)
+        y = x * scale
+        ctx.save_for_backward(y, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:  # type: ignore[override]
+        y, scale = ctx.saved_tensors
+        return th.addcmul(d_y, y, (d_y * y).sum(-1, keepdim=True) / -y.shape[-1]) * scale
+
+
 class Critic(LiquidNetwork):
     """Several dense heads, run as one batch, read the command neurons and the observation's features."""
 
@@ -160,23 +180,24 @@ class Critic(LiquidNetwork):
         self.n_heads, self._depth = heads, len(hidden)
         widths = [self.n_command + features, *hidden, outputs]
         blocks = _dense_blocks(widths, heads)
+        # Two matrices, so that no gradient is computed for features that do not need one.
+        first = [x.tensor_split([self.n_command], 1) for x in blocks["dense0"]]
+        blocks["dense0"], blocks["features"] = (Block(*halves) for halves in zip(*first, strict=True))
         if action_inputs:
             gain = 0.6 * math.sqrt(action_inputs / (action_inputs + features))
             blocks["action"] = synapses(th.ones(heads, action_inputs, widths[1]), gain)
         self._pack(blocks)
 
-    def first_layer(self, w: Arrays, context: Tensor) -> Tensor:
-        """The part of the heads that does not depend on the action, (heads, rows, width).
-
-        :param context: the command neurons, then the observation's features
-        """
-        return th.baddbmm(w["dense0_bias"], context.expand(self.n_heads, -1, -1), w["dense0"])
+    def first_layer(self, w: Arrays, command: Tensor, features: Tensor) -> Tensor:
+        """The part of the heads that does not depend on the action, (heads, rows, width)."""
+        sums = th.baddbmm(w["dense0_bias"], command.expand(self.n_heads, -1, -1), w["dense0"])
+        return th.baddbmm(sums, features.expand(self.n_heads, -1, -1), w["features"])
 
     def other_layers(self, w: Arrays, x: Tensor) -> Tensor:
         """(heads, rows, outputs), from the first layer's sums."""
         for i in range(1, self._depth + 1):
             if i == 1:  # bounds the values of actions and states unlike any seen
-                x = x * th.rsqrt((x * x).mean(-1, keepdim=True) + 1e-5)
+                x = _RootMeanSquareNorm.apply(x)
             x = th.baddbmm(w[f"dense{i}_bias"], self._activate(x), w[f"dense{i}"])
         return x
 
@@ -184,6 +205,6 @@ class Critic(LiquidNetwork):
     def scale_outputs(self, factors: Tensor) -> None:
         """Multiply each head's values by its factor."""
         w = self.unpack(self.flat)
-        last = [f"dense{self._depth}", f"dense{self._depth}_bias"]
-        for name in last + ["action"] * (self._depth == 0 and "action" in w):
+        last = {f"dense{self._depth}", f"dense{self._depth}_bias"} | (set() if self._depth else {"features", "action"})
+        for name in last & w.keys():
             w[name].mul_(factors.view(-1, 1, 1))

@@ -15,7 +15,9 @@ SCRATCH = (DEPTH + 4) * WIDTH  # floats of working memory that `matmul` needs
 
 
 @jit
-def _tile(out: int, out_row: int, base: int, base_row: int, left: Matrix, right: int, right_row: int, depth: int) -> None:
+def _tile(
+    out: int, out_row: int, base: int, base_row: int, left: Matrix, right: int, right_row: int, depth: int
+) -> None:
     """Four rows of sixteen columns, summed in registers."""
     at, row, column = left
     sum0, sum1, sum2, sum3 = load(base), load(base + base_row), load(base + 2 * base_row), load(base + 3 * base_row)

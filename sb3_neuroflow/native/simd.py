@@ -18,6 +18,12 @@ from sb3_neuroflow.native.jit import jit
 WIDTH = 16
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, WIDTH)
+_FUSED = ["contract"]
+# The coefficients of the minimax rational approximation of tanh that Eigen uses, exact to float32 rounding.
+_TANH_LIMIT = 7.90531110763549805
+_TANH_ODD = (4.89352455891786e-03, 6.37261928875436e-04, 1.48572235717979e-05, 5.12229709037114e-08)
+_TANH_ODD += (-8.60467152213735e-11, 2.00018790482477e-13, -2.76076847742355e-16)
+_TANH_EVEN = (4.89352518554385e-03, 2.26843463243900e-03, 1.18534705686654e-04, 1.19825839466702e-06)
 
 
 class Lanes(types.Type):
@@ -67,12 +73,29 @@ def _square_root(builder: Any, x: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name), [x])
 
 
+def _tanh(builder: Any, x: Any) -> Any:
+    """Unlike the C library's tanh, this one vectorises."""
+
+    def constant(value: float) -> Any:
+        return x.type([_FLOAT(value)] * WIDTH) if x.type == _VECTOR else _FLOAT(value)
+
+    def polynomial(coefficients: tuple[float, ...]) -> Any:
+        result = constant(coefficients[-1])
+        for coefficient in coefficients[-2::-1]:
+            result = builder.fadd(builder.fmul(result, square, flags=_FUSED), constant(coefficient), flags=_FUSED)
+        return result
+
+    for comparison, limit in ((">", constant(_TANH_LIMIT)), ("<", constant(-_TANH_LIMIT))):
+        x = builder.select(builder.fcmp_ordered(comparison, x, limit), limit, x)
+    square = builder.fmul(x, x)
+    return builder.fdiv(builder.fmul(x, polynomial(_TANH_ODD)), polynomial(_TANH_EVEN))
+
+
 def _arithmetic(build: Callable[..., Any]) -> Any:
     return _instruction(lambda kind, *_: kind(kind, kind, kind), build, 3)
 
 
 _address, _float, _lanes = types.int64, types.float32, Lanes()
-_FUSED = ["contract"]
 load = _instruction(lambda _: _lanes(_address), lambda ll, at: ll.load(_pointer(ll, at, _VECTOR), align=4), 1)
 peek = _instruction(lambda _: _float(_address), lambda ll, at: ll.load(_pointer(ll, at, _FLOAT)), 1)
 store = _instruction(lambda _, kind: kind(_address, kind), _store, 2)
@@ -84,6 +107,7 @@ add_product = _arithmetic(lambda ll, a, b, c: ll.fadd(a, ll.fmul(b, c, flags=_FU
 product = _arithmetic(lambda ll, a, b, c: ll.fmul(ll.fmul(a, b), c))
 quotient = _arithmetic(lambda ll, a, b, c: ll.fdiv(a, b))
 square_root = _arithmetic(lambda ll, a, b, c: _square_root(ll, a))
+tanh = _arithmetic(lambda ll, a, b, c: _tanh(ll, a))
 at_least = _arithmetic(lambda ll, a, b, c: ll.select(ll.fcmp_ordered("<", a, b), b, a))
 at_most = _arithmetic(lambda ll, a, b, c: ll.select(ll.fcmp_ordered(">", a, b), b, a))
 if_positive = _arithmetic(lambda ll, a, b, c: ll.select(ll.fcmp_ordered(">", a, a.type(None)), b, c))

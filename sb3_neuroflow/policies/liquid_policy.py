@@ -24,6 +24,7 @@ from sb3_neuroflow.policies.state import DroppedStateAlarm, read_starts, read_st
 from sb3_neuroflow.policies.stepper import Stepper
 
 MAX_NEURONS = 2048
+WEIGHT_DECAY = 0.05  # without it the memory learns to tell the few early episodes apart, and not the task
 DEFAULT_CRITIC_HEAD = [64, 64]
 
 
@@ -74,7 +75,7 @@ class MlpLiquidPolicy(BasePolicy):
         share_features_extractor: bool = False,
         normalize_images: bool = True,
         normalize_observations: bool = True,
-        optimizer_class: type[th.optim.Optimizer] = th.optim.Adam,
+        optimizer_class: type[th.optim.Optimizer] | None = None,
         optimizer_kwargs: dict[str, Any] | None = None,
         *,
         elapsed_time: ElapsedTime = None,
@@ -84,6 +85,11 @@ class MlpLiquidPolicy(BasePolicy):
         given = locals()
         names = list(inspect.signature(MlpLiquidPolicy.__init__).parameters)[1:]
         self._arguments = {name: given[name] for name in names} | {"lr_schedule": self._dummy_schedule}
+        if optimizer_class is None:
+            optimizer_class, optimizer_kwargs = (
+                th.optim.AdamW,
+                {"weight_decay": WEIGHT_DECAY} | (optimizer_kwargs or {}),
+            )
         super().__init__(
             observation_space,
             action_space,
@@ -158,6 +164,9 @@ class MlpLiquidPolicy(BasePolicy):
         if self._stepper is None:
             self._stepper = Stepper(self.averaged_actor, self.normalizer)
         return self._stepper
+
+    def tensors(self) -> list[th.Tensor]:
+        return [*self.parameters(), *self.buffers()]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self._stepper = None  # the device may change

@@ -1,5 +1,6 @@
 """From raw observation parts to network inputs: standardise, one-hot encode, or scale pixels."""
 
+import warnings
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,6 +14,7 @@ from sb3_neuroflow.liquid.arrays import Array, Arrays, DualModule, ops, to_numpy
 from sb3_neuroflow.observations import WHOLE, ObservationLayout, Parts
 
 CLIP = 10.0  # standard deviations
+_TIME_TOLERANCE = 0.05  # standard deviations; the wrapper that normalised a time may have slightly other statistics
 _ROUNDING = 2e-7  # a spread below this share of the mean is float32 rounding, not signal
 
 
@@ -35,7 +37,9 @@ class Normalizer(DualModule):
         self.layout, self.standardized = layout, standardized
         self._pixel_scale = 1 / 255 if scale_images else 1.0
         self._ids = {key: str(i) for i, key in enumerate(layout.parts)}  # keys may not be valid buffer names
-        self._boxes = [k for k, part in layout.parts.items() if isinstance(part.space, spaces.Box) and not part.is_image]
+        self._boxes = [
+            k for k, part in layout.parts.items() if isinstance(part.space, spaces.Box) and not part.is_image
+        ]
         self.sizes = {key: part.size for key, part in layout.parts.items()}
         for key, part in layout.parts.items():
             i = self._ids[key]
@@ -78,12 +82,19 @@ class Normalizer(DualModule):
         if self.layout.clock is None:
             return None
         key, index = self.layout.clock
-        i, entry = self._ids[key], slice(index, index + 1)
-        time = ops(parts[key]).floats(parts[key][..., entry])
+        i = self._ids[key]
+        time = ops(parts[key]).floats(parts[key][..., index : index + 1])
         if raw or not self.is_wrapped(key):
             return time
-        time = time / c["gain" + i][..., entry] + c["shift" + i][..., entry]
-        if time.min() < -1e-4 * abs(c["shift" + i][0, index]):
+        gain, limit = c["gain" + i][0, index], c["high" + i][0, index]
+        if abs(time).max() >= limit:
+            warnings.warn(
+                "VecNormalize has clipped the elapsed time, so predict() cannot recover it. Raise its clip_obs, "
+                "drop it (NeuroFlow normalises by itself), or give raw observations to a controller().",
+                stacklevel=1,
+            )
+        time = time / gain + c["shift" + i][0, index]
+        if time.min() * gain < -_TIME_TOLERANCE:
             raise ValueError(f"The observation has a negative elapsed time, {float(time.min()):.4g}. Fix the env.")
         return ops(time).relu(time)
 
@@ -98,11 +109,14 @@ class Normalizer(DualModule):
         return moments
 
     def _store(self, key: str, moments: RunningMeanStd, gain: np.ndarray, limit: float, wrapped: bool) -> None:
-        mean = moments.mean.ravel()
+        i, mean = self._ids[key], moments.mean.ravel()
         table = np.stack([np.full(mean.shape, moments.count), mean, moments.var.ravel()])
         values = dict(moments=table, shift=mean, gain=gain.ravel(), low=-limit, high=limit, wrapped=float(wrapped))
         for name, value in values.items():
-            self.get_buffer(name + self._ids[key]).copy_(th.as_tensor(value))
+            if self._buffers[name + i].is_cpu:  # type: ignore[union-attr]
+                self.arrays(numpy=True)[name + i][...] = value  # quicker, and this runs at every step
+            else:
+                self.get_buffer(name + i).copy_(th.as_tensor(value))
 
     def fit(self, parts: Parts) -> None:
         """Add raw observations to our own statistics."""

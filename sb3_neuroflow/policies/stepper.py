@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch as th
 
-from sb3_neuroflow.liquid.arrays import Array, Arrays, ops
+from sb3_neuroflow.liquid.arrays import Array, Arrays, ops, to_numpy
 from sb3_neuroflow.policies.normalizer import Normalizer
 
 
@@ -16,7 +16,10 @@ def features_of(network: Any, normalizer: Normalizer, prepared: Arrays) -> Array
         parts = list(prepared.values())
         return parts[0] if len(parts) == 1 else ops(parts[0]).cat(parts)
     layout = normalizer.layout
-    shaped = {k: x if layout.parts[k].categories else x.unflatten(1, layout.parts[k].shape or (1,)) for k, x in prepared.items()}
+    shaped = {
+        k: x if layout.parts[k].categories else x.unflatten(1, layout.parts[k].shape or (1,))
+        for k, x in prepared.items()
+    }
     return extractor(shaped if layout.is_dict else next(iter(shaped.values())))
 
 
@@ -29,6 +32,7 @@ class Stepper:
         self.device = self._flat.device
         self.on_numpy = self._flat.is_cpu and network.activation is None and network.features_extractor is None
         self._address = 0
+        self._read_out = getattr(network, "read_out", lambda w, inter, command: command[:, :0])
 
     def arrays(self) -> tuple[Arrays, Arrays]:
         """The network's effective weights and the normaliser's statistics."""
@@ -39,7 +43,8 @@ class Stepper:
             self._address, self._parameters = self._flat.data_ptr(), self._flat.detach().numpy()
             self._effective = np.empty_like(self._parameters)
             self._weights = self.network.unpack(self._effective)
-        np.multiply(self._parameters, self.network.arrays(numpy=True)["mask"], out=self._effective)
+        fixed = self.network.arrays(numpy=True)
+        np.add(self._parameters * fixed["mask"], fixed["offset"], out=self._effective)
         return self._weights, self.normalizer.arrays(numpy=True)
 
     def advance(
@@ -51,15 +56,15 @@ class Stepper:
         return self.network.step(w, inputs, memory, self.normalizer.elapsed(statistics, parts, raw))
 
     def __call__(
-        self, parts: Arrays, previous_action: np.ndarray, memory: np.ndarray, raw: bool = True, read_out: bool = True
+        self, parts: Arrays, previous_action: np.ndarray, memory: np.ndarray, raw: bool = True
     ) -> tuple[Any, np.ndarray]:
-        """An actor's outputs (None without ``read_out``) and the next memory, NumPy in and out."""
+        """An actor's outputs (a critic has none) and the next memory, NumPy in and out."""
         w, statistics = self.arrays()
         if self.on_numpy:
             inter, command = self.advance(w, statistics, parts, previous_action, memory, raw)
-            return self.network.read_out(w, inter, command) if read_out else None, command
+            return self._read_out(w, inter, command), command
         with th.no_grad():
             tensors = {key: th.tensor(np.ascontiguousarray(x), device=self.device) for key, x in parts.items()}
             previous, before = (th.tensor(x, device=self.device) for x in (previous_action, memory))
             inter, command = self.advance(w, statistics, tensors, previous, before, raw)
-            return self.network.read_out(w, inter, command).cpu().numpy() if read_out else None, command.cpu().numpy()
+            return to_numpy(self._read_out(w, inter, command)), to_numpy(command)

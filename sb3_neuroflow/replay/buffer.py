@@ -115,7 +115,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         sizes = {len(rows) for rows in (*parts.values(), *next_parts.values())}
         sizes |= {np.size(action) / self.action_dim, np.size(reward), np.size(done), len(infos)}
         if sizes != {self.n_envs}:
-            raise ValueError(f"add() takes one observation, action, reward, done and info for each of {self.n_envs} envs.")
+            raise ValueError(
+                f"add() takes one observation, action, reward, done and info for each of {self.n_envs} envs."
+            )
         stored, done = np.reshape(action, (self.n_envs, -1)), np.asarray(done, dtype=bool).reshape(-1)
         self._actions.check_stored(stored)
         masks = next_masks = None
@@ -168,7 +170,9 @@ class SequenceReplayBuffer(ReplayBuffer):
                 survives[env] = infos[env].get("TimeLimit.truncated", False)
         step = seen | dict(action=stored, signals=signals, done=done, survives=survives, priority=np.float32(0))
         before = self.sequences.newest
-        rows = self.sequences.append(step | {"states": 0 if states is None else states}, next_seen, done, continues, past)
+        rows = self.sequences.append(
+            step | {"states": 0 if states is None else states}, next_seen, done, continues, past
+        )
         self.unfitted += len(rows)
         if states is None:
             self.stale += [rows, before[continues]]
@@ -190,7 +194,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         windows = Windows(
             observations={key: seen[column] for key, column in self._columns.items()},
             masks=seen.get(MASK),
-            actions=np.concatenate((steps["previous_action"].take(walk.rows[:1], 0), steps["action"].take(walk.rows, 0))),
+            actions=np.concatenate(
+                (steps["previous_action"].take(walk.rows[:1], 0), steps["action"].take(walk.rows, 0))
+            ),
             has_past=np.concatenate((steps["has_past"].take(walk.rows[:1]), is_step[:-1])),
             is_step=is_step,
             signals=steps["signals"].take(walk.rows, 0),
@@ -237,7 +243,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         self.n_envs, self.capacity = n_envs, capacity
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in self.__dict__.items() if name not in ("_layout", "_actions", "_columns")}
+        state = {
+            name: value for name, value in self.__dict__.items() if name not in ("_layout", "_actions", "_columns")
+        }
         return state | {"device": th.device("cpu"), "format_version": files.FORMAT_VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

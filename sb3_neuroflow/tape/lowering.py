@@ -47,7 +47,12 @@ def _add_product(p: Program, out: Tensor, x: Tensor, a: Tensor, b: Tensor, value
 
 
 def _sigmoid(p: Program, out: Tensor, x: Tensor) -> None:
-    p.map(m.QUOTIENT, out, 1, p.map(m.ADD_PRODUCT, out, p.map(m.EXP, out, p.map(m.PRODUCT, out, x, -1))))
+    p.map(m.ADD_PRODUCT, out, 0.5, p.map(m.TANH, out, p.map(m.PRODUCT, out, x, 0.5)), 0.5)
+
+
+def _softplus(p: Program, out: Tensor, x: Tensor) -> None:
+    low = p.map(m.AT_MOST, p.new(x.shape), x, 20)  # above that it equals x, and exp would overflow
+    p.map(m.AT_LEAST, out, x, p.map(m.LOG, low, p.map(m.ADD_PRODUCT, low, p.map(m.EXP, low, low))))
 
 
 def _log_softmax(p: Program, out: Tensor, x: Tensor, dim: int, half_to_float: bool) -> None:
@@ -82,7 +87,9 @@ def _index(p: Program, out: Tensor, x: Tensor, indices: Sequence[Tensor | None])
         p.copy(out[position], x[..., column])
 
 
-def _index_backward(p: Program, out: Tensor, x: Tensor, indices: Any, values: Tensor, accumulate: bool, *_: Any) -> None:
+def _index_backward(
+    p: Program, out: Tensor, x: Tensor, indices: Any, values: Tensor, accumulate: bool, *_: Any
+) -> None:
     p.copy(out, x)
     for position, column in _columns(indices, x.ndim):
         p.map(m.ADD_PRODUCT, out[..., column], values[position], out[..., column], accumulate)
@@ -108,8 +115,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "div": lambda p, out, a, b: p.map(m.QUOTIENT, out, a, b) if th.is_tensor(b) else p.map(m.PRODUCT, out, a, 1 / b),
     "reciprocal": lambda p, out, x: p.map(m.QUOTIENT, out, 1, x),
     "addcmul": _add_product,
-    "addcdiv": lambda p, out, x, a, b, value=1: p.map(m.ADD_PRODUCT, out, x, p.map(m.QUOTIENT, p.new(out.shape), a, b), value),
-    "lerp": lambda p, out, a, b, share: p.map(m.ADD_PRODUCT, out, a, p.map(m.ADD_PRODUCT, p.new(out.shape), b, a, -1), share),
+    "addcdiv": lambda p, out, x, a, b, value=1: p.map(
+        m.ADD_PRODUCT, out, x, p.map(m.QUOTIENT, p.new(out.shape), a, b), value
+    ),
+    "lerp": lambda p, out, a, b, share: p.map(
+        m.ADD_PRODUCT, out, a, p.map(m.ADD_PRODUCT, p.new(out.shape), b, a, -1), share
+    ),
     "pow": _power,
     "sqrt": lambda p, out, x: p.map(m.SQUARE_ROOT, out, x),
     "rsqrt": lambda p, out, x: p.map(m.QUOTIENT, out, 1, p.map(m.SQUARE_ROOT, out, x)),
@@ -118,6 +129,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "tanh": lambda p, out, x: p.map(m.TANH, out, x),
     "tanh_backward": lambda p, out, g, y: p.map(m.ADD_PRODUCT, out, g, p.map(m.PRODUCT, out, g, y, y), -1),
     "sigmoid": _sigmoid,
+    "softplus": _softplus,
     "sigmoid_backward": lambda p, out, g, y: p.map(m.PRODUCT, out, g, y, p.map(m.ADD_PRODUCT, out, 1, y, -1)),
     "relu": lambda p, out, x: p.map(m.AT_LEAST, out, x, 0),
     "threshold_backward": lambda p, out, g, y, zero: p.map(m.IF_POSITIVE, out, y, g, zero),
@@ -150,6 +162,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "zeros": _fill(0),
     "new_zeros": _fill(0),
     "zeros_like": _fill(0),
+    "ones": _fill(1),
     "ones_like": _fill(1),
     "scalar_tensor": lambda p, out, value, **_: p.copy(out, value),
     "new_empty": lambda *_, **__: None,

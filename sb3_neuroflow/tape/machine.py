@@ -5,7 +5,6 @@ An operand is an address and three strides, all counted in floats.
 
 import math
 
-import numpy as np
 from numpy import float32, ndarray
 
 from sb3_neuroflow.liquid import kernel
@@ -15,8 +14,8 @@ from sb3_neuroflow.native.matmul import matmul
 from sb3_neuroflow.native.simd import WIDTH, array_at, load, peek, splat, store
 
 # out = f(a, b, c), entry by entry. `native/simd.py` defines those before EXP, for whole vectors too.
-ADD_PRODUCT, PRODUCT, IF_POSITIVE, AT_LEAST, AT_MOST, QUOTIENT, SQUARE_ROOT, IF_LESS, IF_EQUAL = range(9)
-EXP, LOG, TANH, POWER = range(9, 13)
+ADD_PRODUCT, PRODUCT, IF_POSITIVE, AT_LEAST, AT_MOST, QUOTIENT, SQUARE_ROOT, TANH, IF_LESS, IF_EQUAL = range(10)
+EXP, LOG, POWER = range(10, 13)
 SUM, MATMUL, SCAN, SCAN_BACKWARD = range(13, 17)
 ROW_LENGTH = 4 + 4 * 10
 
@@ -37,6 +36,8 @@ def _arithmetic(code: int, a: float32, b: float32, c: float32) -> float32:
         return simd.quotient(a, b, c)
     if code == SQUARE_ROOT:
         return simd.square_root(a, b, c)
+    if code == TANH:
+        return simd.tanh(a, b, c)
     if code == IF_LESS:
         return simd.if_less(a, b, c)
     return simd.if_equal(a, b, c)
@@ -48,8 +49,6 @@ def _library_function(code: int, a: float32, b: float32) -> float32:
         return math.exp(a)  # type: ignore[return-value]
     if code == LOG:
         return math.log(a)  # type: ignore[return-value]
-    if code == TANH:
-        return math.tanh(a)  # type: ignore[return-value]
     return a**b
 
 
@@ -78,7 +77,9 @@ def _entry_by_entry(row: ndarray) -> None:
                 store(to + k, _arithmetic(code, *lanes))
             for k in range(whole, length):
                 first, second, third = peek(x + k * a[3]), peek(y + k * b[3]), peek(z + k * c[3])
-                value = _arithmetic(code, first, second, third) if code < EXP else _library_function(code, first, second)
+                value = (
+                    _arithmetic(code, first, second, third) if code < EXP else _library_function(code, first, second)
+                )
                 store(to + k * out[3], value)
 
 
@@ -125,7 +126,9 @@ def run(tape: ndarray, scratch: int) -> None:
         elif code == SUM:
             _sum(row)
         elif code == MATMUL:
-            matmul(_matrix(row, 0), _matrix(row, 1), _matrix(row, 2), _matrix(row, 3), (row[1], row[2], row[3]), scratch)
+            matmul(
+                _matrix(row, 0), _matrix(row, 1), _matrix(row, 2), _matrix(row, 3), (row[1], row[2], row[3]), scratch
+            )
         elif code == SCAN:
             given = _dense3(row, 0), _dense2(row, 1), _dense2(row, 2), _dense2(row, 3), _dense2(row, 4)
             kernel.forward(row[1] == 1, *given, _dense3(row, 5), _dense3(row, 6), _dense3(row, 7), _dense3(row, 8))

@@ -13,7 +13,7 @@ from sb3_neuroflow.native.matmul import SCRATCH
 from sb3_neuroflow.native.simd import WIDTH
 from sb3_neuroflow.tape import machine
 from sb3_neuroflow.tape.lowering import RULES, NotRecordableError
-from sb3_neuroflow.tape.program import Program
+from sb3_neuroflow.tape.program import Instruction, Program
 
 
 class _Recorder(TorchDispatchMode):
@@ -49,6 +49,16 @@ def _lower(calls: list[tuple[Any, Any, Any, Any]]) -> Program:
     return program
 
 
+def _can_overwrite(step: Instruction, storage: int) -> bool:
+    """Whether each entry of that storage is read just before the result's entry at the same place is written."""
+    layouts = {
+        (operand.tensor.storage_offset() + operand.offset, operand.strides)
+        for operand in step.operands
+        if operand is step.operands[0] or _storage(operand.tensor) == storage
+    }
+    return step.code < machine.SUM and len(layouts) == 1
+
+
 def _share_memory(program: Program, pinned: Sequence[Tensor]) -> tuple[dict[int, int], int]:
     """An offset for each temporary, and the total size. Reusing dead ones keeps the work in the CPU's cache."""
     # One extra vector keeps equal-sized blocks from competing for the same cache sets.
@@ -59,15 +69,21 @@ def _share_memory(program: Program, pinned: Sequence[Tensor]) -> tuple[dict[int,
     for storage in dict.fromkeys(map(_storage, pinned)):
         offsets[storage], total, last_use[storage] = total, total + sizes[storage], -1
     free: dict[int, list[int]] = defaultdict(list)
-    for i, used in enumerate(uses):
-        for storage in used - offsets.keys():
-            if not free[sizes[storage]]:
-                free[sizes[storage]].append(total)
-                total += sizes[storage]
-            offsets[storage] = free[sizes[storage]].pop()
-        for storage in used:
-            if last_use[storage] == i:
-                free[sizes[storage]].append(offsets[storage])
+    for i, (step, used) in enumerate(zip(program.instructions, uses, strict=True)):
+        dying = sorted((storage for storage in used if last_use[storage] == i), key=lambda s: offsets.get(s, -1))
+        for storage in dict.fromkeys(_storage(operand.tensor) for operand in step.operands):
+            if storage in offsets or storage not in used:
+                continue
+            donors = [s for s in dying if s in offsets and sizes[s] == sizes[storage] and _can_overwrite(step, s)]
+            if donors:
+                offsets[storage] = offsets[donors[0]]
+                dying.remove(donors[0])
+            elif free[sizes[storage]]:
+                offsets[storage] = free[sizes[storage]].pop()
+            else:
+                offsets[storage], total = total, total + sizes[storage]
+        for storage in dying:
+            free[sizes[storage]].append(offsets[storage])
     return offsets, total
 
 
@@ -103,7 +119,10 @@ class Tape:
         self._inputs, self._results = [view(x) for x in example], [view(x) for x in results]
 
     def _hold(self, tensor: Tensor) -> int:
-        whole = tensor.detach().as_strided((_storage_size(tensor),), (1,), 0).float()
+        whole = tensor.detach().as_strided((_storage_size(tensor),), (1,), 0)
+        if not th.equal(whole.float().to(whole.dtype), whole) and whole.dtype != th.float32:
+            raise NotRecordableError("a constant that float32 cannot hold")
+        whole = whole.float()
         self._keep_alive.append(whole.untyped_storage())
         return whole.data_ptr() // 4
 

@@ -43,7 +43,12 @@ def make_env(env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Se
             raise ValueError(f"{path} was trained with {settings}, but {runs[0][0]} with {runs[0][1]}. Use one kind.")
     settings = runs[0][1] if runs else {}
     env = create_test_env(
-        env_id, n_envs, should_render=False, hyperparams=settings, env_kwargs=settings.get("env_kwargs"), vec_env_cls=DummyVecEnv
+        env_id,
+        n_envs,
+        should_render=False,
+        hyperparams=settings,
+        env_kwargs=settings.get("env_kwargs"),
+        vec_env_cls=DummyVecEnv,
     )
     return VecFrameStack(env, settings["frame_stack"]) if "frame_stack" in settings else env
 

@@ -35,9 +35,32 @@ def train_seed(job: Job, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, f"config{job.config_suffix}")
         config.write_bytes(job.config)
-        command = [sys.executable, "-m", "sb3_neuroflow", "train", "--algo", zoo.ALGO, "--verbose", "0", *job.zoo_arguments]
-        command += ["--env", job.env, "--seed", str(seed), "--num-threads", "1", "-f", folder, "--conf-file", str(config)]
-        done = subprocess.run(command, env=os.environ | _ONE_THREAD, capture_output=True, text=True, errors="replace", check=False)
+        command = [
+            sys.executable,
+            "-m",
+            "sb3_neuroflow",
+            "train",
+            "--algo",
+            zoo.ALGO,
+            "--verbose",
+            "0",
+            *job.zoo_arguments,
+        ]
+        command += [
+            "--env",
+            job.env,
+            "--seed",
+            str(seed),
+            "--num-threads",
+            "1",
+            "-f",
+            folder,
+            "--conf-file",
+            str(config),
+        ]
+        done = subprocess.run(
+            command, env=os.environ | _ONE_THREAD, capture_output=True, text=True, errors="replace", check=False
+        )
         runs = [path.parent.parent for path in Path(folder).glob("*/*/*/config.yml")]
         if done.returncode or not runs:
             return Result(seed, None, f"{done.stdout}{done.stderr}exit status {done.returncode}")
@@ -58,6 +81,9 @@ def train_seeds(job: Job, seeds: Sequence[int], workers: int, ray_address: str |
     extras.require("ray.util.joblib", "ray").register_ray()
     ray.init(address=ray_address, ignore_reinit_error=True)
     # Ray's backend returns only whole calls, so each round is one. With n_jobs=1 joblib would bypass it.
-    with joblib.parallel_config("ray", ray_remote_args={"num_cpus": 0}), joblib.Parallel(max(workers, 2), batch_size=1) as parallel:
+    with (
+        joblib.parallel_config("ray", ray_remote_args={"num_cpus": 0}),
+        joblib.Parallel(max(workers, 2), batch_size=1) as parallel,
+    ):
         for first in range(0, len(tasks), workers):
             yield from parallel(tasks[first : first + workers])

@@ -1,0 +1,136 @@
+"""One training run, scored, and the store that makes a list of them resumable."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+RESULTS = Path(__file__).parent / "results"
+MODELS = Path(__file__).parents[1] / "runs"  # final checkpoints, which git ignores
+EVALUATION_SEED = 1_000_000
+HOLD = 3  # evaluations in a row
+
+
+@dataclass(frozen=True)
+class Run:
+    """:param settings: a zoo entry; None means the zoo's own entry for ``algo``, changed by ``overrides``"""
+
+    label: str
+    env: str
+    seed: int
+    algo: str = "neuroflow"
+    settings: dict[str, Any] | None = None
+    overrides: dict[str, Any] = field(default_factory=dict)
+    episodes: int = 100  # for the final score
+    curve_every: int = 0  # steps
+    curve_episodes: int = 10
+    stop_at: float | None = None  # stop once this return has held
+    max_seconds: float = float("inf")
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.label, self.env, self.seed
+
+    @property
+    def checkpoint(self) -> Path:
+        return MODELS / self.label.replace(" ", "_") / self.env / f"seed_{self.seed}.zip"
+
+
+def seconds_until_held(curve: list[list[float]], target: float) -> float | None:
+    """Training seconds at the first of ``HOLD`` evaluations in a row that reach the target."""
+    for i in range(len(curve) - HOLD + 1):
+        if all(point[2] >= target for point in curve[i : i + HOLD]):
+            return curve[i][1]
+    return None
+
+
+def _train(run: Run, folder: str) -> dict[str, Any]:
+    import numpy as np
+    import torch as th
+    import yaml
+    from rl_zoo3.exp_manager import ExperimentManager
+    from stable_baselines3.common.vec_env import sync_envs_normalization
+
+    import benchmarks.tasks  # noqa: F401
+    from sb3_neuroflow import zoo
+    from sb3_neuroflow.scoring import score
+
+    th.set_num_threads(1)
+    zoo.register()
+    config = None
+    if run.settings is not None:
+        config = f"{folder}/config.yml"
+        Path(config).write_text(yaml.dump({run.env: run.settings}))
+    started, curve, not_training = time.perf_counter(), [], 0.0
+    options = dict(hyperparams=dict(run.overrides), eval_freq=0, seed=run.seed, verbose=0, device="cpu", config=config)
+    manager = ExperimentManager(argparse.Namespace(), run.algo, run.env, folder, **options)
+    model, settings = manager.setup_experiment()
+
+    def evaluate(env, episodes, deterministic=True):
+        if model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(model.get_env(), env)
+        return score(model, env, episodes, EVALUATION_SEED, deterministic)
+
+    def seconds():
+        return time.perf_counter() - started - not_training
+
+    def on_step(*_):
+        nonlocal not_training
+        if run.curve_every and model.num_timesteps >= (len(curve) + 1) * run.curve_every:
+            paused, at = time.perf_counter(), seconds()
+            curve.append([model.num_timesteps, round(at, 2), round(evaluate(curve_env, run.curve_episodes).mean, 3)])
+            not_training += time.perf_counter() - paused
+            return at < run.max_seconds and (run.stop_at is None or seconds_until_held(curve, run.stop_at) is None)
+        return True
+
+    before = time.perf_counter()
+    curve_env = manager.create_envs(run.curve_episodes, eval_env=True)
+    not_training += time.perf_counter() - before
+    model.learn(manager.n_timesteps, on_step, log_interval=None)
+    result = dict(steps=model.num_timesteps, seconds=round(seconds(), 1), curve=curve)
+    env = manager.create_envs(min(run.episodes, 25), eval_env=True)
+    final = evaluate(env, run.episodes)
+    result["return"] = round(final.mean, 3)
+    if final.costs is not None:
+        sampled = evaluate(env, run.episodes, deterministic=False)
+        result |= dict(cost=round(np.mean(final.costs), 3), sampled_cost=round(np.mean(sampled.costs), 3))
+    if run.algo == zoo.ALGO:
+        model.save(run.checkpoint)
+    return result
+
+
+def execute(run: Run) -> dict[str, Any]:
+    import contextlib
+    import tempfile
+
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        return dict(label=run.label, env=run.env, seed=run.seed) | _train(run, folder)
+
+
+def load(suite: str) -> list[dict[str, Any]]:
+    path = RESULTS / f"{suite}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
+
+
+def select(suite: str, label: str, env: str) -> list[dict[str, Any]]:
+    return sorted((r for r in load(suite) if (r["label"], r["env"]) == (label, env)), key=lambda r: r["seed"])
+
+
+def complete(suite: str, runs: list[Run], workers: int) -> None:
+    """Do the runs that have no result yet, each in a fresh process on one thread, and save each as it ends."""
+    done = {(r["label"], r["env"], r["seed"]) for r in load(suite)}
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    RESULTS.mkdir(exist_ok=True)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["rl_zoo3.exp_manager", "torch._dynamo"])  # imports that every algorithm pays alike
+    with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+        for future in as_completed([pool.submit(execute, run) for run in runs if run.key not in done]):
+            result = future.result()
+            with (RESULTS / f"{suite}.jsonl").open("a") as file:
+                file.write(json.dumps(result) + "\n")
+            print({name: value for name, value in result.items() if name != "curve"}, flush=True)

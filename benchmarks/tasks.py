@@ -1,0 +1,150 @@
+"""Small tasks with known answers, for benchmarks and tests. Importing this module registers them."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.classic_control import PendulumEnv
+from sb3_contrib.common.wrappers import ActionMasker
+
+
+class Recall(gym.Env):
+    """A cue is shown once and asked for ``delay`` steps later. The right answer earns 1.
+
+    :param form: how observations look: "vector", "image" or "dict"
+    :param branches: with more than one, there is a cue for each and actions are MultiDiscrete
+    :param masked: make one wrong action illegal at each step; taking it raises an error
+    """
+
+    def __init__(self, delay=10, form="vector", branches=1, choices=2, masked=False, cue_step=0):
+        self.delay, self.form, self.cue_step, self.choices = delay, form, cue_step, choices
+        self.branches = branches
+        self.action_space = spaces.Discrete(choices) if branches == 1 else spaces.MultiDiscrete([choices] * branches)
+        self.observation_space = {
+            "vector": spaces.Box(0, 1, (branches * choices + 1,)),
+            "image": spaces.Box(0, 255, (36, 36, 1), np.uint8),
+            "dict": spaces.Dict(cue=spaces.Box(0, 1, (branches * choices,)), asked=spaces.Discrete(2)),
+        }[form]
+        if masked:
+            self.action_masks = lambda: np.arange(choices) != self.illegal
+
+    def _observe(self):
+        cue = np.eye(self.choices, dtype=np.float32)[self.cue].ravel() * (self.t == self.cue_step)
+        asked = int(self.t == self.cue_step + self.delay)
+        self.illegal = (self.cue[0] + self.np_random.integers(1, self.choices)) % self.choices
+        if self.form == "dict":
+            return {"cue": cue, "asked": asked}
+        vector = np.append(cue, np.float32(asked))
+        if self.form == "image":  # a bright band for each entry
+            return np.tile((255 * vector).astype(np.uint8).repeat(36 // len(vector))[:, None, None], (1, 36, 1))
+        return vector
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(self.choices, size=self.branches)
+        return self._observe(), {}
+
+    def step(self, action):
+        if hasattr(self, "action_masks") and action == self.illegal:
+            raise RuntimeError("An illegal action was taken.")
+        asked = self.t == self.cue_step + self.delay
+        self.t += 1
+        return self._observe(), float(asked and np.all(action == self.cue)), asked, False, {}
+
+
+class Spend(gym.Env):
+    """50 offers, each worth a uniformly random amount. Effort earns worth * effort and costs effort ** 2.
+
+    Unconstrained, full effort costs 50. Within a limit d, the best return is sqrt(50 d / 3) if effort
+    lies in [0, 1], and d - d ** 2 / 100 if it is 0 or 1.
+    """
+
+    def __init__(self, discrete=False):
+        self.observation_space = spaces.Box(0, 1, (1,))
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(0, 1, (1,))
+
+    def _offer(self):
+        self.worth = self.np_random.random(1, dtype=np.float32)
+        return self.worth
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._offer(), {}
+
+    def step(self, action):
+        effort = float(np.ravel(action)[0])
+        reward = float(self.worth[0]) * effort
+        return self._offer(), reward, False, False, {"cost": effort**2}
+
+
+class IrregularPendulum(PendulumEnv):
+    """Pendulum without velocity, whose steps last 0.5 to 3 times the usual. The last entry is that factor."""
+
+    def __init__(self, render_mode=None):
+        super().__init__(render_mode)
+        self.usual_dt = self.dt
+        self.observation_space = spaces.Box(np.float32([-1, -1, 0]), np.float32([1, 1, 3]))
+
+    def reset(self, *, seed=None, options=None):
+        return np.append(super().reset(seed=seed)[0][:2], np.float32(1)), {}
+
+    def step(self, action):
+        elapsed = self.np_random.uniform(0.5, 3)
+        self.dt = self.usual_dt * elapsed
+        observation, *rest = super().step(action)
+        return np.append(observation[:2], np.float32(elapsed)), *rest
+
+
+class Errand(Recall):
+    """Masked recall with a cost for action 0 and irregular time, to use every feature at once."""
+
+    def __init__(self, render_mode=None):
+        super().__init__(delay=3, choices=3, masked=True)
+        self.observation_space = spaces.Box(0, 3, (5,))
+
+    def _observe(self):
+        return np.append(super()._observe(), np.float32(self.np_random.uniform(0.5, 2)))
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": float(action == 0)}
+
+
+class _RefuseIllegal(gym.Wrapper):
+    def step(self, action):
+        if not _taxi_mask(self)[action]:
+            raise RuntimeError("An illegal action was taken.")
+        return super().step(action)
+
+
+def _taxi_mask(env):
+    return env.unwrapped.action_mask(env.unwrapped.s)
+
+
+def masked_taxi():
+    return ActionMasker(_RefuseIllegal(gym.make("Taxi-v4")), _taxi_mask)
+
+
+def rescaled_pendulum(observations=1.0, rewards=1.0):
+    import rl_zoo3.import_envs  # noqa: F401
+
+    env = gym.wrappers.TransformReward(gym.make("PendulumNoVel-v1"), lambda reward: reward * rewards)
+    space = spaces.Box(env.observation_space.low * observations, env.observation_space.high * observations)
+    return gym.wrappers.TransformObservation(env, lambda observation: observation * np.float32(observations), space)
+
+
+def _register(name: str, entry_point: Any, steps: int | None = None, **kwargs: Any) -> None:
+    gym.register(f"{name}-v0", entry_point, max_episode_steps=steps, kwargs=kwargs, disable_env_checker=True)
+
+
+_register("ImageRecall", Recall, form="image", delay=4)
+_register("DictRecall", Recall, form="dict")
+_register("MultiDiscreteRecall", Recall, branches=3)
+_register("MaskedRecall", Recall, choices=4, masked=True)
+_register("MaskedTaxi", masked_taxi)
+_register("Spend", Spend, 50)
+_register("DiscreteSpend", Spend, 50, discrete=True)
+_register("IrregularPendulum", IrregularPendulum, 200)
+_register("Errand", Errand)
+_register("PendulumNoVelLargeObservations", rescaled_pendulum, observations=1000.0)
+_register("PendulumNoVelLargeRewards", rescaled_pendulum, rewards=100.0)

@@ -1,0 +1,3 @@
+default:
+  policy: MlpLiquidPolicy
+  n_timesteps: !!float 1e5

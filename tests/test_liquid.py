@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch as th
+from ncps.torch import CfCCell
+
+from sb3_neuroflow import NeuroFlow, inspection
+from sb3_neuroflow.liquid.cells import CELLS, liquid_step
+from sb3_neuroflow.liquid.networks import Actor, Critic
+from sb3_neuroflow.liquid.scan import scan, torch_scan
+from sb3_neuroflow.liquid.wiring import encoder_wiring
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    th.manual_seed(0)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("timed", [False, True])
+@pytest.mark.parametrize(("steps", "windows", "neurons"), [(1, 1, 1), (9, 5, 7), (16, 16, 32), (3, 2, 150)])
+def test_kernel_and_torch_cell_agree_in_values_and_gradients(cell, timed, steps, windows, neurons):
+    width = len(CELLS[cell].gates) * neurons
+    given = 3 * th.randn(steps, windows, width), th.randn(neurons, width) / neurons**0.5, th.randn(windows, neurons)
+    given = [x.requires_grad_() for x in given]
+    keep, weights = (th.rand(steps, windows) > 0.2).float(), th.randn(steps, windows, neurons)
+    elapsed = th.tensor([0.0, 0.3, 1.0, 4.0])[th.randint(4, keep.shape)] if timed else None
+    results = []
+    for run in (scan, torch_scan):
+        states = run(cell, *given, keep, elapsed)
+        results.append((states, *th.autograd.grad((states * weights).sum(), given)))
+    th.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("elapsed", [1.0, 2.5])
+def test_plain_cell_agrees_with_ncps(elapsed):
+    actor = Actor(inputs=5, outputs=2, neurons=20, sparsity=0.5, cell="cfc")
+    actor.flat.data += 0.3 * th.randn_like(actor.flat)
+    w, reference = actor.weights(), CfCCell(actor.n_inter, actor.n_command, backbone_layers=0)
+    layers = reference.time_a, reference.time_b, reference.ff1, reference.ff2
+    matrices, biases = th.cat((w["command"], w["recurrent"])).chunk(4, 1), w["command_bias"][0].chunk(4)
+    for layer, matrix, bias in zip(layers, matrices, biases, strict=True):
+        layer.load_state_dict({"weight": matrix.T, "bias": bias})
+    state, times = th.randn(3, actor.n_command), th.full((3, 1), elapsed)
+    inter, ours = actor.step(w, th.randn(3, 5), state, times)
+    th.testing.assert_close(ours, reference(inter, state, times)[0])
+
+
+def test_liquid_cell_by_hand():
+    # k = sigmoid(log 3) = 0.75, and the target is sigmoid(0) * tanh(atanh 0.8) = 0.4.
+    gates, state = np.float32([[np.log(3), 0, np.arctanh(0.8)]]), np.float32([[-0.4]])
+    for elapsed, kept in ((None, 0.75), (np.float32([[2]]), 0.5625), (np.float32([[0]]), 1)):
+        assert liquid_step(gates, state, elapsed) == pytest.approx(kept * -0.4 + (1 - kept) * 0.4, abs=1e-6)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_stepping_equals_the_pass_over_a_window(cell):
+    actor = Actor(4, 2, 20, 0.5, cell)
+    inputs, keep, state = th.randn(12, 3, 4), (th.rand(12, 3) > 0.2).float(), th.randn(3, actor.n_command)
+    w = {name: weight.detach() for name, weight in actor.weights().items()}
+    whole = actor.read_out(w, *actor.unroll(w, inputs.flatten(0, 1), state, keep, None)).view(12, 3, 2)
+    w, state = {name: weight.numpy() for name, weight in w.items()}, state.numpy()
+    for t in range(12):
+        inter, state = actor.step(w, inputs[t].numpy(), state * keep[t, :, None].numpy(), None)
+        np.testing.assert_allclose(actor.read_out(w, inter, state), whole[t], atol=1e-6)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("rows", [1, 4, 8])  # 8 is the layer's width
+def test_elapsed_times_per_row_equal_row_by_row_results(cell, rows):
+    actor = Actor(4, 2, 20, 0.5, cell)
+    w, inputs, state, elapsed = actor.weights(), th.randn(rows, 4), th.randn(rows, 8), 3 * th.rand(rows, 1)
+    alone = th.cat([actor.step(w, inputs[[i]], state[[i]], elapsed[[i]])[1] for i in range(rows)])
+    th.testing.assert_close(actor.step(w, inputs, state, elapsed)[1], alone)
+    th.testing.assert_close(actor.unroll(w, inputs, state, th.ones(1, rows), elapsed.T)[1], alone)
+
+
+@pytest.mark.parametrize("cell", CELLS)
+def test_an_unwired_synapse_has_no_effect_gates_included(cell):
+    actor = Actor(4, 2, 20, 0.5, cell)
+    inputs, state = th.randn(1, 4), th.randn(1, 8)
+    before = actor.read_out(actor.weights(), *actor.step(actor.weights(), inputs, state, None))
+    actor.flat.data += 100 * (actor.mask == 0)
+    w = actor.weights()
+    assert th.equal(actor.read_out(w, *actor.step(w, inputs, state, None)), before)
+    effect = th.autograd.functional.jacobian(lambda h: actor.step(w, inputs, h, None)[1], state)[0, :, 0].T
+    wired, others = actor.unpack(actor.mask)["recurrent"][:, :8] == 1, ~th.eye(8, dtype=th.bool)
+    assert th.equal((effect != 0)[others], wired[others])
+
+
+@pytest.mark.parametrize("sparsity", [0, 0.25, 0.5, 0.8])
+def test_sparsity_is_the_share_of_unwired_synapses(sparsity):
+    for mask in encoder_wiring(20, 80, sparsity, seed=1):
+        assert 1 - mask.mean() == pytest.approx(sparsity, abs=0.04)
+
+
+def test_wiring_follows_the_seed_and_the_default_actor_is_small():
+    first, same, other = (NeuroFlow("MlpLiquidPolicy", "Pendulum-v1", seed=seed) for seed in (1, 1, 2))
+    assert th.equal(first.actor.mask, same.actor.mask)
+    assert not th.equal(first.actor.mask, other.actor.mask)
+    assert inspection.weight_counts(first)["actor"][0] <= 10_000
+
+
+def test_the_heads_norm_is_torchs_rms_norm():
+    critic = Critic(4, 3, 0, 2, heads=2, neurons=10, sparsity=0.5, cell="liquid", hidden=[6])
+    w, x = critic.weights(), th.randn(2, 5, 6, requires_grad=True)
+    ours = critic.other_layers(w, x)
+    theirs = th.nn.functional.rms_norm(x, (6,), eps=1e-5).relu() @ w["dense1"] + w["dense1_bias"]
+    th.testing.assert_close(ours, theirs)
+    th.testing.assert_close(*(th.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))

@@ -1,0 +1,163 @@
+"""The learning rule against values worked out on paper."""
+
+import math
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from torch.distributions import Normal, TanhTransform, TransformedDistribution
+
+from sb3_neuroflow.actions import action_type
+from sb3_neuroflow.learning import rule
+from sb3_neuroflow.learning.constraint import Multiplier
+from sb3_neuroflow.learning.optimizer import clip_gradients
+from tests.helpers import Noise, small
+
+
+def column(*values):
+    return th.tensor(values, dtype=th.float32)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("n", "discounts", "traces", "expected"),
+    [
+        (1, (0.5, 0.5, 0.5), (1, 1, 1), [1 + 5, 2 + 10, 3 + 15]),
+        (3, (0.5, 0.5, 0.5), (1, 1, 1), [1 + 0.5 * 2 + 0.25 * 3 + 0.125 * 30]),
+        (3, (0.5, 0.0, 0.5), (1, 0, 1), [1 + 0.5 * 2]),  # a terminal state
+        (3, (0.5, 0.5, 0.5), (1, 0, 1), [1 + 0.5 * 2 + 0.25 * 20]),  # a time limit
+        (2, (0.5, 0.5, 0.5), (0.25, 1, 1), [1 + 0.5 * (10 + 0.25 * (12 - 10)), 2 + 0.5 * 18]),  # an unlikely action
+    ],
+)
+def test_n_step_targets(n, discounts, traces, expected):
+    values = column(10, 20, 30)
+    targets = rule.n_step_targets(column(1, 2, 3), column(*discounts), values, values, column(*traces), n)
+    assert targets[:, 0].tolist() == pytest.approx(expected)
+
+
+def example(**changes):
+    """One window of two steps and the row after them, two critics, a temperature of 0.5."""
+    q_policy = column(4, 6, 8)[None]
+    estimates = rule.Estimates(th.stack((column(5, 5), column(3, 9)))[None], q_policy, None, column(1, 2, 4), 1.0)
+    outcomes = rule.Outcomes(column(1, -1, 99)[None], column(0.5, 0.5), column(1, 1, 1), None, None)._replace(**changes)
+    return rule.losses(estimates, outcomes, th.tensor([math.log(0.5)]), th.tensor(0.5), th.ones(1, 1, 1))
+
+
+def test_losses():
+    losses = example()  # targets: 1 + 0.5 * (6 + 1) = 4.5 and -1 + 0.5 * (8 + 2) = 4
+    assert losses.td_errors.flatten().tolist() == pytest.approx([0.5, 1, -1.5, 5])
+    assert losses.critic.item() == pytest.approx(0.5 * (0.25 + 1 + 2.25 + 25) / 2)
+    assert losses.actor.item() == pytest.approx(-(4.5 + 7) / 2)
+    assert losses.temperature.item() == pytest.approx(math.log(0.5) * (0.5 + 1.5) / 2)
+
+
+def test_a_last_observation_takes_no_loss_and_importance_scales_the_rest():
+    assert example(is_step=column(1, 0, 1), importance=th.tensor([3.0])).critic.item() == pytest.approx(3 * 0.5 * 2.5)
+
+
+def test_an_unknown_mask_falls_back_on_the_value_of_the_step_before():
+    losses = example(is_known=column(1, 1, 0).bool())
+    assert losses.td_errors[0, 0, :, 0].tolist() == pytest.approx([0.5, 5 - (-1 + 0.5 * 7)])
+
+
+def test_the_actor_weighs_cost_against_reward():
+    q_policy, mix = th.tensor([4.0, -2.0]).view(2, 1, 1), th.tensor([0.25, 0.75]).view(2, 1, 1)
+    assert rule.actor_loss(q_policy, column(2), th.tensor(0.1), mix, column(1)).item() == pytest.approx(
+        -(1 - 1.5 + 0.2)
+    )
+
+
+def test_window_errors():
+    assert rule.window_errors(column(1, -3, 50)[None, None], column(1, 1, 0)).item() == pytest.approx(0.9 * 3 + 0.1 * 2)
+
+
+def test_clipping_keeps_the_direction_and_drops_non_finite_gradients():
+    clipped, norm = clip_gradients([th.tensor([3.0]), th.tensor([4.0])], 1.0)
+    assert (th.cat(clipped).tolist(), norm.item()) == (pytest.approx([0.6, 0.8]), 5)
+    for bad in (math.nan, math.inf):
+        assert clip_gradients([th.tensor([bad, 1.0])], 1.0)[0][0].tolist() == [0, 0]
+
+
+def test_the_squashed_gaussian_agrees_with_torch():
+    th.manual_seed(0)
+    actions, outputs, normal = action_type(spaces.Box(-3, 5, (2,))), th.randn(6, 4) / 3, th.randn(6, 2) / 2
+    mean, log_std = actions.gaussian(outputs)
+    terms = actions.policy_terms(outputs, normal, None)
+    expected = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform()).log_prob(terms.features).sum(1)
+    th.testing.assert_close(-terms.entropy, expected, atol=1e-3, rtol=0)
+    th.testing.assert_close(actions.log_prob(outputs, terms.features, None), expected, atol=1e-3, rtol=0)
+
+
+def test_entropy_and_its_target_count_legal_actions_only():
+    actions, masks = action_type(spaces.MultiDiscrete([4, 2])), th.tensor([[1, 0, 1, 0, 0, 1]]).bool()
+    terms = actions.policy_terms(th.tensor([[0, 9, math.log(3), 9, 9, 0]]), th.zeros(0), masks)
+    assert terms.features[0].tolist() == pytest.approx([0.25, 0, 0.75, 0, 0, 1])
+    assert terms.entropy.item() == pytest.approx(-0.25 * math.log(0.25) - 0.75 * math.log(0.75))
+    assert terms.target_share.item() == pytest.approx(math.log(2) / math.log(8))
+
+
+def test_the_multiplier_by_hand():
+    multiplier = Multiplier()
+    multiplier.observe(19.5, limit=10, gains=(1, 0.1, 2), weight=1)  # the error is 1, and 0.2 once smoothed
+    assert multiplier.value == pytest.approx(0.2 + 0.1 + 2 * 0.2)
+    for _ in range(20):
+        multiplier.observe(0, limit=10, gains=(1, 0.1, 2), weight=1)
+    assert (multiplier.value, multiplier.integral) == (0, 0)
+
+
+class Steady(gym.Env):
+    observation_space = spaces.Box(0, 5, (1,))
+
+    def __init__(self, action_space, reward, terminates=False, elapsed=1.0):
+        self.action_space, self.reward, self.terminates, self.seen = (
+            action_space,
+            reward,
+            terminates,
+            np.float32([elapsed]),
+        )
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.seen, {}
+
+    def step(self, action):
+        self.t += 1
+        return self.seen, self.reward, self.t == 5 and self.terminates, self.t == 5 and not self.terminates, {}
+
+
+def first_q(env, **options):
+    model = small(env, **dict(gamma=0.9, ent_coef=0, tau=0.1, learning_rate=2e-3, batch_size=64) | options).learn(2500)
+    return model.ask(env.seen[None], [env.action_space.sample() * 0]).q_values()[0]
+
+
+@pytest.mark.parametrize("space", [spaces.Box(-1, 1, (1,)), spaces.Discrete(2)])
+@pytest.mark.parametrize("reward", [1.0, 1000.0])
+def test_a_time_limit_bootstraps_and_q_is_in_the_envs_units(space, reward):
+    assert first_q(Steady(space, reward)) == pytest.approx(10 * reward, rel=0.05)
+
+
+def test_a_terminal_state_does_not_bootstrap():
+    assert first_q(Steady(spaces.Discrete(1), 1.0, terminates=True)) == pytest.approx((1 - 0.9**5) / 0.1, rel=0.05)
+
+
+def test_a_fixed_temperature_is_in_the_envs_units():
+    q = first_q(Steady(spaces.Discrete(2), 100.0), ent_coef=50.0)
+    assert q == pytest.approx((100 + 0.9 * 50 * math.log(2)) / 0.1, rel=0.05)
+
+
+def test_the_discount_follows_the_elapsed_time():
+    assert first_q(Steady(spaces.Discrete(1), 1.0, elapsed=3), elapsed_time=0) == pytest.approx(
+        1 / (1 - 0.9**3), rel=0.05
+    )
+
+
+@pytest.mark.parametrize("net_arch", [None, []])
+def test_q_values_and_temperature_keep_their_meaning_when_the_scale_moves(net_arch):
+    model = small(Noise(), policy_kwargs=dict(net_arch=net_arch, normalize_observations=False)).learn(60)
+    obs, units = np.zeros((1, 3)), model.policy.units
+    before = model.ask(obs, [[1.0]]).q_values()[0], units.temperature, units.reward_scale
+    model.replay_buffer.add(obs, obs, np.zeros((1, 1)), np.array([1e4]), np.ones(1), [{}])
+    model.trainer.catch_up(model.replay_buffer)
+    assert units.reward_scale > 100 * before[2]
+    assert (model.ask(obs, [[1.0]]).q_values()[0], units.temperature) == pytest.approx(before[:2], rel=1e-4)
