@@ -6,7 +6,7 @@ import multiprocessing
 import os
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,13 @@ HOLD = 3  # evaluations in a row
 
 @dataclass(frozen=True)
 class Run:
-    """:param settings: a zoo entry; None means the zoo's own entry for ``algo``, changed by ``overrides``"""
+    """:param settings: a zoo entry; None means the one that ships for ``algo``"""
 
     label: str
     env: str
     seed: int
     algo: str = "neuroflow"
     settings: dict[str, Any] | None = None
-    overrides: dict[str, Any] = field(default_factory=dict)
     episodes: int = 100  # for the final score
     curve_every: int = 0  # steps
     curve_episodes: int = 10
@@ -67,9 +66,9 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
         config = f"{folder}/config.yml"
         Path(config).write_text(yaml.dump({run.env: run.settings}))
     started, curve, not_training = time.perf_counter(), [], 0.0
-    options = dict(hyperparams=dict(run.overrides), eval_freq=0, seed=run.seed, verbose=0, device="cpu", config=config)
+    options = dict(eval_freq=0, seed=run.seed, verbose=0, device="cpu", config=config)
     manager = ExperimentManager(argparse.Namespace(), run.algo, run.env, folder, **options)
-    model, settings = manager.setup_experiment()
+    model, _ = manager.setup_experiment()
 
     def evaluate(env, episodes, deterministic=True):
         if model.get_vec_normalize_env() is not None:
@@ -117,6 +116,12 @@ def load(suite: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
 
 
+def append(suite: str, result: dict[str, Any]) -> None:
+    RESULTS.mkdir(exist_ok=True)
+    with (RESULTS / f"{suite}.jsonl").open("a") as file:
+        file.write(json.dumps(result, separators=(",", ":")) + "\n")
+
+
 def select(suite: str, label: str, env: str) -> list[dict[str, Any]]:
     return sorted((r for r in load(suite) if (r["label"], r["env"]) == (label, env)), key=lambda r: r["seed"])
 
@@ -125,12 +130,10 @@ def complete(suite: str, runs: list[Run], workers: int) -> None:
     """Do the runs that have no result yet, each in a fresh process on one thread, and save each as it ends."""
     done = {(r["label"], r["env"], r["seed"]) for r in load(suite)}
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-    RESULTS.mkdir(exist_ok=True)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["rl_zoo3.exp_manager", "torch._dynamo"])  # imports that every algorithm pays alike
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         for future in as_completed([pool.submit(execute, run) for run in runs if run.key not in done]):
             result = future.result()
-            with (RESULTS / f"{suite}.jsonl").open("a") as file:
-                file.write(json.dumps(result) + "\n")
+            append(suite, result)
             print({name: value for name, value in result.items() if name != "curve"}, flush=True)

@@ -26,6 +26,7 @@ from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from threadpoolctl import threadpool_limits
 
+from benchmarks import report
 from benchmarks.runs import RESULTS
 from benchmarks.tasks import Recall
 from benchmarks.timing import predictor, seconds_per_call, stepper
@@ -371,6 +372,7 @@ def main():
             ]
         print(*rows, sep="\n", flush=True)
         path.write_text(json.dumps((json.loads(path.read_text()) if path.is_file() else {}) | {name: rows}, indent=1))
+    report.publish("speed")
 
 
 if __name__ == "__main__":

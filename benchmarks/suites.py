@@ -1,6 +1,11 @@
 """The learning runs behind the docs' tables. Seeds from 100 up were used for tuning; these never were."""
 
+from importlib.resources import files
+
+import yaml
+
 from benchmarks.runs import Run
+from sb3_neuroflow.zoo import HYPERPARAMS
 
 FIVE, THREE = range(5), range(3)
 REPEAT_FIRST = "popgym-RepeatFirstEasy-v0"
@@ -44,6 +49,7 @@ RACE = {
     "CartPole-v1": (475, 500),
 }
 MEMORY_TASKS = list(RACE)[:3]
+ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1", "LunarLander-v3"]
 
 
 def defaults(steps, **changes):
@@ -61,7 +67,36 @@ def core():
 def zoo():
     for env, (_, steps, _) in ZOO.items():
         curve = dict(curve_every=RACE[env][1]) if env in RACE else dict(curve_every=steps // 10, curve_episodes=3)
-        yield from (Run("NeuroFlow", env, seed, **curve) for seed in (FIVE if steps < 100_000 else THREE))
+        seeds = FIVE if steps < 100_000 or env in ENSEMBLE_TASKS else THREE
+        yield from (Run("NeuroFlow", env, seed, **curve) for seed in seeds)
+    yield from rivals()
+
+
+def _zoo_entry(algo, env):
+    return yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algo}.yml").read_text())[env]
+
+
+def rivals():
+    """Each stops once its score has held, or at its time limit. Where the zoo has no entry, a sibling env's serves."""
+    stacked = dict(frame_stack=4)
+    for label, algo, env, settings, every, limit in [
+        ("RecurrentPPO", "ppo_lstm", "PendulumNoVel-v1", _zoo_entry("ppo_lstm", "PendulumNoVel-v1"), 4096, 150),
+        ("RecurrentPPO", "ppo_lstm", "CartPoleNoVel-v1", _zoo_entry("ppo_lstm", "CartPoleNoVel-v1"), 1024, 150),
+        ("RecurrentPPO", "ppo_lstm", REPEAT_FIRST, _zoo_entry("ppo_lstm", "CartPoleNoVel-v1"), 1024, 60),
+        ("SAC, 4 frames", "sac", "PendulumNoVel-v1", _zoo_entry("sac", "Pendulum-v1") | stacked, 250, 150),
+        ("DQN, 4 frames", "dqn", "CartPoleNoVel-v1", _zoo_entry("dqn", "CartPole-v1") | stacked, 1024, 150),
+        ("DQN, 4 frames", "dqn", REPEAT_FIRST, _zoo_entry("dqn", "CartPole-v1") | stacked, 1024, 60),
+        ("SAC", "sac", "Pendulum-v1", _zoo_entry("sac", "Pendulum-v1"), 250, 150),
+        ("DQN", "dqn", "CartPole-v1", _zoo_entry("dqn", "CartPole-v1"), 512, 150),
+    ]:
+        options = dict(curve_every=every, stop_at=RACE[env][0], max_seconds=limit, episodes=20)
+        yield from (
+            Run(label, env, seed, algo, settings, **options) for seed in (THREE if env == REPEAT_FIRST else FIVE)
+        )
+    for env in MEMORY_TASKS:
+        entry = yaml.safe_load(HYPERPARAMS.read_text())[env]
+        entry["policy_kwargs"] = entry.get("policy_kwargs", {}) | {"cell": "cfc"}
+        yield from (Run("NeuroFlow, plain CfC", env, seed, settings=entry, curve_every=RACE[env][1]) for seed in THREE)
 
 
 def features():

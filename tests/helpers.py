@@ -88,7 +88,7 @@ def assert_windows_are_true(buffer, length=12):
     starts_afresh = (windows.has_past == 0) & (windows.is_step == 1)
     assert (seen[starts_afresh][:, 2] == 0).all()
     assert (windows.has_past[seen[..., 2] == 0] == 0).all()
-    assert (windows.states[windows.has_past[0] == 0] == 0).all()
+    assert (windows.states[windows.has_past[:1] == 0] == 0).all()
     assert (seen[..., 0] == seen[0, :, 0]).all()
 
 

@@ -66,7 +66,8 @@ for rows in (1, starts.shape[1]):
     state, actions = np.zeros((rows, width), np.float32), []
     for t in range(len(starts)):
         state[starts[t, :rows]] = 0
-        action, state = session.run(["action", "next_state"], {"state": state} | {k: x[t, :rows] for k, x in inputs.items()})
+        feed = {"state": state} | {name: x[t, :rows] for name, x in inputs.items()}
+        action, state = session.run(["action", "next_state"], feed)
         actions.append(action)
     results.append(np.array(actions))
 assert not {"torch", "stable_baselines3"} & sys.modules.keys()

@@ -145,7 +145,8 @@ def test_evaluate_rebuilds_wrappers_and_statistics_for_any_algorithm(capsys):
 
 
 def test_importing_the_package_imports_neither_the_zoo_nor_numba():
-    code = "import sys, sb3_neuroflow.zoo; from sb3_neuroflow import *; assert not {'rl_zoo3', 'numba'} & sys.modules.keys()"
+    code = "import sys, sb3_neuroflow.zoo; from sb3_neuroflow import *\n"
+    code += "assert not {'rl_zoo3', 'numba'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -81,7 +81,7 @@ class Collector:
         self.layout.check(parts, " after a reset")
         self.normalizer.follow(self.wrapper)
         states = np.zeros((n, self.policy.actor.n_command + self.policy.critic.n_command), np.float32)
-        previous_action = np.zeros((n, self.actions.size), self.actions.stored_dtype)
+        previous_action: np.ndarray = np.zeros((n, self.actions.size), self.actions.stored_dtype)
         return Episodes(parts, self._masks(), states, previous_action, np.zeros(n, dtype=bool), np.zeros(n))
 
     def choose(

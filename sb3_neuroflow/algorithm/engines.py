@@ -18,6 +18,10 @@ Function = Callable[..., Sequence[Tensor]]
 Builder = Callable[[Function, list[Tensor], Sequence[np.ndarray]], Engine]
 
 
+def _tensor(array: np.ndarray) -> Tensor:
+    return th.from_numpy(np.ascontiguousarray(array))
+
+
 @contextmanager
 def _undone(state: list[Tensor]) -> Iterator[None]:
     """Tracing runs the function once, and that run must leave no trace."""
@@ -31,7 +35,7 @@ def _undone(state: list[Tensor]) -> Iterator[None]:
 
 def plain(function: Function, state: list[Tensor], example: Sequence[np.ndarray]) -> Engine:
     device = state[0].device
-    return lambda *arrays: [x.numpy(force=True) for x in function(*[th.from_numpy(x).to(device) for x in arrays])]
+    return lambda *arrays: [x.numpy(force=True) for x in function(*[_tensor(x).to(device) for x in arrays])]
 
 
 def taped(function: Function, state: list[Tensor], example: Sequence[np.ndarray]) -> Engine:
@@ -40,7 +44,7 @@ def taped(function: Function, state: list[Tensor], example: Sequence[np.ndarray]
 
     try:
         with _undone(state):
-            return Tape(function, [th.tensor(x) for x in example])
+            return Tape(function, [_tensor(x).clone() for x in example])
     except NotRecordableError:
         return plain(function, state, example)  # an activation function that the tape does not know
 
@@ -60,14 +64,14 @@ def compiled(function: Function, state: list[Tensor], example: Sequence[np.ndarr
     from torch.fx.experimental.proxy_tensor import make_fx
 
     print("NeuroFlow is compiling its update. That takes up to a minute, and less once cached.", file=sys.stderr)
-    inputs, aliases = [th.tensor(x) for x in example], [tensor.detach() for tensor in state]
+    inputs, aliases = [_tensor(x).clone() for x in example], [tensor.detach() for tensor in state]
     with _undone(state):
         # The tracer knows the state's tensors by identity, so the function need not take them.
         graph = make_fx(lambda *tensors: function(*tensors[len(state) :]))(*state, *inputs)
     with th.no_grad():
         options = {"cpp.threads": 1, "size_asserts": False, "compile_threads": 1}
         run = torch._inductor.compile(graph, [*aliases, *inputs], options=options)
-    return lambda *arrays: [x.numpy() for x in run(*aliases, *[th.from_numpy(np.ascontiguousarray(x)) for x in arrays])]
+    return lambda *arrays: [x.numpy() for x in run(*aliases, *[_tensor(x) for x in arrays])]
 
 
 class Runner:

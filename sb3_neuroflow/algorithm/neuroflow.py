@@ -2,7 +2,7 @@
 
 import secrets
 import warnings
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import psutil
@@ -11,7 +11,8 @@ from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neuroflow import checks
 from sb3_neuroflow.actions import action_type
@@ -151,7 +152,7 @@ class NeuroFlow(PersistentAlgorithm):
             self._setup_model()
             self._attach_env()
 
-    actor = property(lambda self: self.policy.actor)  # type: ignore[assignment]
+    actor = property(lambda self: self.policy.actor)
     critic = property(lambda self: self.policy.critic)
     critic_target = property(lambda self: self.policy.critic_target)
 
@@ -264,30 +265,28 @@ class NeuroFlow(PersistentAlgorithm):
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
-        env: Any = self.env
         callback.on_training_start(locals(), globals())
-        with self._guard.listening(), limited_threads(keep_torch_threads=self.critic.features_extractor is not None):
-            while self.num_timesteps < total_timesteps:
-                rollout = self.collect_rollouts(
-                    env,
-                    callback,
-                    self.train_freq,
-                    self.replay_buffer,
-                    self.action_noise,
-                    self.learning_starts,
-                    log_interval,  # type: ignore[arg-type]
-                )
-                if not rollout.continue_training:  # SB3 returns before it stores the step that a callback stopped at
-                    step = [
-                        callback.locals[name] for name in ("buffer_actions", "new_obs", "rewards", "dones", "infos")
-                    ]
-                    self._store_transition(self.replay_buffer, *step)
-                    break
-                gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
-                if gradient_steps and self.replay_buffer.collected > self.learning_starts:
-                    self.train(gradient_steps, self.batch_size)
+        has_extractor = self.critic.features_extractor is not None
+        with self._guard.listening(), limited_threads(keep_torch_threads=has_extractor):
+            while self.num_timesteps < total_timesteps and self._collect_and_train(callback, log_interval):
+                pass
         callback.on_training_end()
         return self
+
+    def _collect_and_train(self, callback: BaseCallback, log_interval: int) -> bool:
+        """Returns False if a callback stopped the run."""
+        env, buffer, frequency = cast(VecEnv, self.env), self.replay_buffer, cast(TrainFreq, self.train_freq)
+        rollout = self.collect_rollouts(
+            env, callback, frequency, buffer, self.action_noise, self.learning_starts, log_interval
+        )
+        if not rollout.continue_training:  # SB3 returns before it stores the step that a callback stopped at
+            step = [callback.locals[name] for name in ("buffer_actions", "new_obs", "rewards", "dones", "infos")]
+            self._store_transition(buffer, *step)
+            return False
+        gradient_steps = self.gradient_steps if self.gradient_steps >= 0 else rollout.episode_timesteps
+        if gradient_steps and self.replay_buffer.collected > self.learning_starts:
+            self.train(gradient_steps, self.batch_size)
+        return True
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1

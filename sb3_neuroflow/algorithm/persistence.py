@@ -73,7 +73,7 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
             self.policy.normalizer.follow(self._vec_normalize_env)
 
     @classmethod
-    def load(  # type: ignore[override]
+    def load(
         cls,
         path: Any,
         env: GymEnv | None = None,
@@ -102,7 +102,7 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
         """Set weights, statistics and optimisers. If they do not fit, the model is left as it was."""
-        before = copy.deepcopy(self.get_parameters())
+        before: Any = copy.deepcopy(self.get_parameters())
         self._trainer = None  # the optimisers' tensors are about to be replaced
         try:
             if isinstance(load_path_or_dict, dict):

@@ -15,6 +15,7 @@ MAX_LEARNING_RATE = 1.0
 LONGEST_AVERAGE = 2000  # updates
 AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
 LONGEST_FIT_INTERVAL = 250  # steps
+BYTES_SAMPLED_TOGETHER = 1 << 20
 
 
 def _at(schedule: Any, progress_remaining: float) -> float:
@@ -30,7 +31,7 @@ class Trainer:
         self._descents = [Descent(optimizer) for optimizer in optimizers[: 2 + self._learns_temperature]]
         self._runners: dict[Any, engines.Runner] = {}
         self._priorities: Any = None
-        self._updates_ahead = 0.0
+        self._updates_ahead, self._row_bytes = 0.0, model.replay_buffer.sequences.steps.row_bytes
         self._steps_fitted = self.policy.units.count.item()
         if not self._learns_temperature:
             self.policy.units.set_temperature(model.ent_coef)
@@ -63,7 +64,8 @@ class Trainer:
         if buffer.unfitted and (buffer.stale or buffer.unfitted >= min(seen / 20, LONGEST_FIT_INTERVAL)):
             if not seen and self._learns_temperature and model.ent_coef != "auto":
                 units.set_temperature(float(model.ent_coef.removeprefix("auto_")))
-            upkeep.fit_statistics(self.policy, buffer, temperature_has_units=model.ent_coef != "auto")
+            factors = upkeep.fit_statistics(self.policy, buffer, temperature_has_units=model.ent_coef != "auto")
+            model.cost_multiplier.rescale(factors[0] / factors[-1])
             self._steps_fitted = units.count.item()
             if not self._learns_temperature:  # rounding must not build up as the scale moves
                 units.set_temperature(model.ent_coef)
@@ -86,13 +88,13 @@ class Trainer:
             uniform, _at(model.priority_exponent, progress), _at(model.importance_exponent, progress)
         )
 
-    def _numbers(self, rates: list[float], target_entropy: float) -> np.ndarray:
+    def _numbers(self, rates: list[float]) -> np.ndarray:
         model, multiplier = self.model, self.model.cost_multiplier.value
         knobs = Knobs(
             gamma=model.gamma,
             tau=model.tau * (model._n_updates % model.target_update_interval == 0),
             averaging=1 / min(1 + AVERAGED_SHARE * model._n_updates, LONGEST_AVERAGE),
-            target_entropy=target_entropy,
+            target_entropy=model._target_entropy,
             reward_weight=1 / (1 + multiplier),
             cost_weight=multiplier / (1 + multiplier),
         )
@@ -135,31 +137,44 @@ class Trainer:
 
     def train(self, buffer: SequenceReplayBuffer, gradient_steps: int, batch_size: int) -> dict[str, float]:
         """Returns the values to log."""
-        model, actions = self.model, self.policy.actions
-        n_steps = model.n_steps or actions.default_n_steps
+        model = self.model
+        n_steps = model.n_steps or self.policy.actions.default_n_steps
         shape = Shape(model.burn_in, model.sequence_length, n_steps, self._learns_temperature, model.max_grad_norm)
-        count, length = -(-batch_size // shape.steps), shape.steps + n_steps
-        rates, target_entropy = self.learning_rates(), model._target_entropy
-        runner, totals = self._runner(shape, count), np.zeros(len(METRICS))
+        count, rates = -(-batch_size // shape.steps), self.learning_rates()
+        # Sampling costs much the same for one batch as for a dozen small ones.
+        batch_bytes = count * (shape.burn_in + shape.steps + n_steps) * self._row_bytes
+        together, totals = max(BYTES_SAMPLED_TOGETHER // batch_bytes, 1), np.zeros(len(METRICS))
         self.policy.set_training_mode(True)
-        for _ in range(gradient_steps):
+        for done in range(0, gradient_steps, together):
             with model._guard:
-                starts, importance = self._starts(buffer, count)
-                windows, walk = buffer.windows(starts, shape.burn_in + length)
-                normal = model._rng.standard_normal((length * count, actions.n_update_noise), np.float32)
-                inputs = [self._numbers(rates, target_entropy), normal, importance, *windows.flat()]
-                metrics, states, *errors = runner(*inputs)
-                totals += metrics
-                if not math.isfinite(totals.sum()):
-                    raise ValueError(
-                        f"Training diverged at step {model.num_timesteps}: a loss or gradient is not finite, and was "
-                        "not applied. Lower the learning rate, or go back to an earlier checkpoint."
-                    )
-                buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states)
-                if errors:
-                    self._priorities.update(starts, *errors)
-                model._n_updates += 1
+                totals += self._update(buffer, shape, count, min(together, gradient_steps - done), rates)
         return self._report(totals / gradient_steps, rates)
+
+    def _update(self, buffer: SequenceReplayBuffer, shape: Shape, count: int, updates: int, rates: list[float]) -> Any:
+        """Make ``updates`` updates of ``count`` windows each. Returns the sum of their metrics."""
+        model, length, runner = self.model, shape.steps + shape.n_steps, self._runner(shape, count)
+        starts, importance = self._starts(buffer, updates * count)
+        windows, walk = buffer.windows(starts, shape.burn_in + length)
+        normal = model._rng.standard_normal((updates, length * count, self.policy.actions.n_update_noise), np.float32)
+        states = np.empty((shape.steps, *windows.states.shape[1:]), np.float32)
+        arrays, errors, totals = windows.flat(), np.empty(len(starts), np.float32), 0.0
+        for i in range(updates):
+            batch = slice(i * count, (i + 1) * count)
+            inputs = [self._numbers(rates), normal[i], importance[batch], *[x[:, batch] for x in arrays]]
+            metrics, states[:, batch], *extra = runner(*inputs)
+            totals = totals + metrics
+            if not math.isfinite(metrics.sum()):
+                raise ValueError(
+                    f"Training diverged at step {model.num_timesteps}: a loss or gradient is not finite, and was "
+                    "not applied. Lower the learning rate, or go back to an earlier checkpoint."
+                )
+            if extra:
+                errors[batch] = extra[0]
+            model._n_updates += 1
+        buffer.write_states(Walk(walk.rows[shape.burn_in :], walk.is_end[shape.burn_in :]), states)
+        if model.prioritized_replay:
+            self._priorities.update(starts, errors)
+        return totals
 
     def _report(self, means: np.ndarray, rates: list[float]) -> dict[str, float]:
         report = dict(zip(METRICS, means.tolist(), strict=True))

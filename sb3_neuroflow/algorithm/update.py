@@ -116,7 +116,7 @@ class Update:
         mix = th.stack((knobs.reward_weight, knobs.cost_weight)[: units.signals]).view(-1, 1, 1)
 
         action_features, start = policy.actions.features(windows.actions), self.shape.burn_in
-        batch = Unrolled(policy, windows.observations, action_features[:-1], windows.has_past, windows.states, start)
+        batch = Unrolled(policy, windows.observations, action_features[:-1], windows.has_past, windows.states[0], start)
         estimates, states = self.estimate(windows, batch, action_features[start + 1 :].flatten(0, 1), normal)
         outcomes = self.outcomes(windows, batch, knobs.gamma, importance)
         losses = rule.losses(estimates, outcomes, units.log_temperature, knobs.target_entropy, mix)

@@ -23,17 +23,21 @@ def _rows_per_pass(policy: MlpLiquidPolicy) -> int:
     return max(_VALUES_PER_PASS // (sum(policy.normalizer.sizes.values()) + 8 * policy.critic.n_command), 1)
 
 
-def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temperature_has_units: bool) -> None:
-    """Add the steps that the statistics have not seen, and keep the critics' values true as the scale moves."""
+def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temperature_has_units: bool) -> list[float]:
+    """Add the steps that the statistics have not seen, and keep the critics' values true as the scale moves.
+
+    Returns the factor by which each signal's values changed in the critics' own units.
+    """
     rows, size = buffer.sequences.latest(buffer.unfitted), _rows_per_pass(policy)
     buffer.unfitted, signals = 0, []
     for start in range(0, len(rows), size):
         parts, chunk = buffer.raw_steps(rows[start : start + size], policy.normalizer.standardized)
         policy.normalizer.fit(parts)
         signals.append(chunk)
-    factors = policy.units.fit(np.concatenate(signals), temperature_has_units).repeat_interleave(policy.n_critics)
-    policy.critic.scale_outputs(factors)
-    policy.critic_target.scale_outputs(factors)
+    factors = policy.units.fit(np.concatenate(signals), temperature_has_units)
+    for critic in (policy.critic, policy.critic_target):
+        critic.scale_outputs(factors.repeat_interleave(policy.n_critics))
+    return factors.tolist()
 
 
 @th.no_grad()
@@ -44,7 +48,7 @@ def replay_states(
     windows, walk = buffer.windows(starts, length)
     windows = to_tensors(windows, policy.device)
     previous = policy.actions.features(windows.actions[:-1])
-    batch = Unrolled(policy, windows.observations, previous, windows.has_past, windows.states)
+    batch = Unrolled(policy, windows.observations, previous, windows.has_past, windows.states[0])
     networks = (policy.actor, batch.actor_state), (policy.critic, batch.critic_state)
     states = [batch.run(network, network.weights(), state)[2] for network, state in networks]
     return th.cat(states, 1).view(length, len(starts), -1).cpu().numpy(), walk

@@ -1,6 +1,5 @@
 """Voting and averaging over trained models."""
 
-import io
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -52,7 +51,7 @@ class Ensemble:
     """Frozen copies of trained models that vote or average. It takes raw observations.
 
     :param models: NeuroFlow models or any others from SB3 and sb3-contrib, with equal spaces
-    :param method: "vote" (the default) or "probabilities" for discrete actions; "mean" (the default) or "median" for a Box
+    :param method: "vote" or "probabilities" for discrete actions, "mean" or "median" for a Box; the first by default
     :param weights: one for each member; equal by default
     :param vec_normalize: for each member None, a ``VecNormalize`` or its path; NeuroFlow models carry their own
     :param seed: for the ensemble's own generator, which serves ``deterministic=False``
@@ -215,14 +214,12 @@ class Ensemble:
         :param options: as for the constructor
         """
         with private_randomness():
-            found = [paths] if isinstance(paths, io.IOBase) else sources.find_checkpoints(paths)
-            if len(found) == 1 and (
-                (found[0] is paths and isinstance(paths, io.IOBase)) or sources.is_ensemble_file(found[0])
-            ):  # type: ignore[arg-type]
+            found = sources.find_checkpoints(paths)
+            if len(found) == 1 and sources.is_ensemble_file(found[0]):
                 members, saved = sources.read_ensemble(found[0])
                 return cls(members, **saved | options)
             statistics = _one_each("vec_normalize", vec_normalize, len(found))
-            return cls(list(map(sources.load_member, found, statistics)), **options)  # type: ignore[arg-type]
+            return cls(list(map(sources.load_member, found, statistics)), **options)
 
 
 class EnsembleController:

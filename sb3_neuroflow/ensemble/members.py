@@ -86,7 +86,7 @@ class ForeignMember:
         self.wrapper: VecNormalize | None = pickle.loads(statistics)
         self._check_statistics(data)
 
-    from_bytes = classmethod(lambda cls, *saved: cls(*saved))  # type: ignore[var-annotated]
+    from_bytes = classmethod(lambda cls, *saved: cls(*saved))
 
     @classmethod
     def of(cls, name: str, model: Any, wrapper: VecNormalize | None) -> Self:

@@ -47,7 +47,9 @@ class ExportedStep(nn.Module):
         self.members: Any = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
         self.layout, self.method, self.uses_masks = ensemble.layout, ensemble.method, ensemble.uses_action_masks
         self.register_buffer("weights", th.tensor(ensemble.weights, dtype=th.float32).view(-1, 1, 1))
-        self.widths = [member.actor.n_command for member in self.members] + [ensemble.actions.n_features]
+        self.widths: list[Any] = [member.policy.actor.n_command for member in ensemble.members] + [
+            ensemble.actions.n_features
+        ]
         self.requires_grad_(False).eval()
 
     def example_inputs(self, batch: int) -> dict[str, Tensor]:
@@ -67,10 +69,8 @@ class ExportedStep(nn.Module):
         }
         *memories, previous = inputs[len(parts)].split(self.widths, 1)
         masks = inputs[-1] if self.uses_masks else None
-        outputs, memories = zip(
-            *(member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)),
-            strict=True,
-        )  # type: ignore[assignment]
+        steps = [member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)]
+        outputs, memories = [output for output, _ in steps], [memory for _, memory in steps]
         actions = self.members[0].actions
         stored = [actions.choose(output, None, masks) for output in outputs]
         chosen = (

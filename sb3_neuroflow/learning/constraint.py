@@ -22,6 +22,10 @@ class Multiplier:
     error: float = 0.0  # smoothed
     recent_costs: deque[float] = field(default_factory=lambda: deque(maxlen=100))
 
+    def rescale(self, factor: float) -> None:
+        """Keep the price of a unit of cost as it is while the scales of reward and cost move."""
+        self.value, self.integral = self.value * factor, self.integral * factor
+
     def observe(self, episode_cost: float, limit: float, gains: tuple[float, ...], weight: float) -> None:
         """:param weight: how much of one control step this episode is worth"""
         proportional, integral, derivative = gains

@@ -58,6 +58,6 @@ class Units(nn.Module):
         scale = th.where(self.square_sum > 0, fitted, self.scale)
         factors = self.scale / scale
         if has_units[0] or temperature_has_units:
-            self.log_temperature += factors[0].log()
+            self.log_temperature.add_(factors[0].log())
         self.scale.copy_(scale)
         return th.where(has_units, factors, 1.0)

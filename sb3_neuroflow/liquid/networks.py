@@ -74,7 +74,9 @@ class LiquidNetwork(DualModule):
 
     def unpack(self, flat: Array) -> Arrays:
         """Named views of a vector that is laid out like ``self.flat``."""
-        parts = flat.split_with_sizes(self._sizes) if th.is_tensor(flat) else np.split(flat, np.cumsum(self._sizes))
+        parts: Any = (
+            flat.split_with_sizes(self._sizes) if th.is_tensor(flat) else np.split(flat, np.cumsum(self._sizes))
+        )
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
 
     def weights(self, frozen: bool = False) -> Arrays:
@@ -155,7 +157,7 @@ class _RootMeanSquareNorm(th.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, d_y: Tensor) -> Tensor:
         y, scale = ctx.saved_tensors
         return th.addcmul(d_y, y, (d_y * y).sum(-1, keepdim=True) / -y.shape[-1]) * scale
 

@@ -58,7 +58,7 @@ class _KernelScan(th.autograd.Function):
 
     @staticmethod
     @th.autograd.function.once_differentiable
-    def backward(ctx: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         d_drive, d_initial = th.ops.neuroflow.scan_backward.default(ctx.carries, d_after, *saved)
         d_recurrent = saved[3].flatten(0, 1).T @ d_drive.flatten(0, 1)

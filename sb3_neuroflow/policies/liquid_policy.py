@@ -198,7 +198,7 @@ class MlpLiquidPolicy(BasePolicy):
         self, parts: Parts, state: np.ndarray, masks: np.ndarray | None, deterministic: bool, raw: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """Env actions and the next state. A state is the command neurons, then the previous action's features."""
-        stepper, actions = self.stepper, self._modules["actions"]
+        stepper, actions = self.stepper, self.actions
         neurons = stepper.network.n_command
         self.set_training_mode(False)
         outputs, memory = stepper(parts, state[:, neurons:], state[:, :neurons], raw)

@@ -50,4 +50,5 @@ class Unrolled:
             with th.no_grad():
                 state = network.unroll(w, inputs[: start * width], state, keep[:start], early)[1][-width:]
             features, inputs, keep = features[start * width :], inputs[start * width :], keep[start:]
-        return features, *network.unroll(w, inputs, state, keep, elapsed)
+        inter, command = network.unroll(w, inputs, state, keep, elapsed)
+        return features, inter, command

@@ -30,7 +30,7 @@ class Windows(NamedTuple):
     is_step: Any  # (T, B)
     signals: Any  # reward, then negated cost, (T, B, S)
     survives: Any  # 0 where the step led to a terminal state, (T, B)
-    states: Any  # the actor's and the critic's state before the first row, (B, width)
+    states: Any  # the actor's and the critic's state before the first row, (1, B, width)
     masks: Any = None  # (T, B, n_features)
 
     def flat(self) -> list[Any]:
@@ -98,7 +98,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         self.stale: list[np.ndarray] = []  # rows whose states, and those after them, must be computed
         self.owner = ""  # the model whose networks the states belong to
 
-    def add(  # type: ignore[override]
+    def add(
         self,
         obs: Any,
         next_obs: Any,
@@ -112,7 +112,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         Masks go in ``info["action_mask"]`` and ``info["next_action_mask"]``, and costs in ``info["cost"]``.
         """
         parts, next_parts = self._layout.read(obs)[0], self._layout.read(next_obs)[0]
-        sizes = {len(rows) for rows in (*parts.values(), *next_parts.values())}
+        sizes: set[float] = {len(rows) for rows in (*parts.values(), *next_parts.values())}
         sizes |= {np.size(action) / self.action_dim, np.size(reward), np.size(done), len(infos)}
         if sizes != {self.n_envs}:
             raise ValueError(
@@ -166,13 +166,13 @@ class SequenceReplayBuffer(ReplayBuffer):
             continues &= past["has_past"]
         survives = ~done
         if self.handle_timeout_termination:
-            for env in done.nonzero()[0]:
+            for env in done.nonzero()[0].tolist():
                 survives[env] = infos[env].get("TimeLimit.truncated", False)
-        step = seen | dict(action=stored, signals=signals, done=done, survives=survives, priority=np.float32(0))
-        before = self.sequences.newest
-        rows = self.sequences.append(
-            step | {"states": 0 if states is None else states}, next_seen, done, continues, past
+        step: dict[str, Any] = seen | dict(
+            action=stored, signals=signals, done=done, survives=survives, priority=np.float32(0)
         )
+        step["states"], before = 0 if states is None else states, self.sequences.newest
+        rows = self.sequences.append(step, next_seen, done, continues, past)
         self.unfitted += len(rows)
         if states is None:
             self.stale += [rows, before[continues]]
@@ -201,7 +201,7 @@ class SequenceReplayBuffer(ReplayBuffer):
             is_step=is_step,
             signals=steps["signals"].take(walk.rows, 0),
             survives=steps["survives"].take(walk.rows),
-            states=steps["states"].take(starts, 0),
+            states=steps["states"].take(walk.rows[:1], 0),
         )
         return windows, walk
 
@@ -267,13 +267,13 @@ class SequenceReplayBuffer(ReplayBuffer):
             return self._layout.join({key: self._by_env(x[1]) for key, x in seen.items()})
         return self._layout.join({key: self._by_env(self.sequences.steps[c]) for key, c in self._columns.items()})
 
-    buffer_size = property(lambda self: self.capacity // self.n_envs)  # type: ignore[assignment]
-    pos = property(lambda self: self.sequences.cursor // self.n_envs)  # type: ignore[assignment]
-    full = property(lambda self: self.sequences.count == self.capacity)  # type: ignore[assignment]
-    observations = property(lambda self: self._observations(0))  # type: ignore[assignment]
-    next_observations = property(lambda self: self._observations(1))  # type: ignore[assignment]
-    actions = property(lambda self: self._by_env(self.sequences.steps["action"]))  # type: ignore[assignment]
-    rewards = property(lambda self: self._by_env(self.sequences.steps["signals"][:, 0]))  # type: ignore[assignment]
+    buffer_size = property(lambda self: self.capacity // self.n_envs)
+    pos = property(lambda self: self.sequences.cursor // self.n_envs)
+    full = property(lambda self: self.sequences.count == self.capacity)
+    observations = property(lambda self: self._observations(0))
+    next_observations = property(lambda self: self._observations(1))
+    actions = property(lambda self: self._by_env(self.sequences.steps["action"]))
+    rewards = property(lambda self: self._by_env(self.sequences.steps["signals"][:, 0]))
     states = property(lambda self: self._by_env(self.sequences.steps["states"]))
-    dones = property(lambda self: self._by_env(self.sequences.steps["done"]).astype(np.float32))  # type: ignore[assignment]
-    timeouts = property(lambda self: self.dones * self._by_env(self.sequences.steps["survives"]))  # type: ignore[assignment]
+    dones = property(lambda self: self._by_env(self.sequences.steps["done"]).astype(np.float32))
+    timeouts = property(lambda self: self.dones * self._by_env(self.sequences.steps["survives"]))

@@ -61,7 +61,8 @@ class Sequences:
         """
         n, before = len(done), self.newest
         self.steps.reserve(min(self.count + n, self.capacity))
-        steps, rows = self.steps.columns, np.arange(self.cursor, self.cursor + n) % self.capacity
+        steps = self.steps.columns
+        rows: np.ndarray = np.arange(self.cursor, self.cursor + n) % self.capacity
         if past is None:
             past = {"has_past": continues, "previous_action": steps["action"].take(before, 0, mode="clip")}
         slots = steps["end"].take(before, mode="clip")  # a sequence that goes on keeps its end

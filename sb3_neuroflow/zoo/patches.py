@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import rl_zoo3
@@ -61,17 +60,17 @@ def _passing_masks(create_test_env: Callable[..., Any]) -> Callable[..., Any]:
             return with_masks(NeuroFlow.load(*args, **kwargs), env)
 
         if env.has_attr("action_masks"):
-            rl_zoo3.ALGOS[ALGO] = _OneLoad(load)
+            rl_zoo3.ALGOS[ALGO] = _OneLoad(load)  # type: ignore[assignment]
         return env
 
     return patched
 
 
-class _OneLoad(SimpleNamespace):
+class _OneLoad:
     """Stands in for the class until the next ``load``."""
 
     def __init__(self, load: Callable[..., Any]) -> None:
-        super().__init__(load=load)
+        self.load = load
 
     def __call__(self, *args: Any, **kwargs: Any) -> NeuroFlow:
         rl_zoo3.ALGOS[ALGO] = NeuroFlow

@@ -5,9 +5,9 @@ from typing import Any
 import optuna
 
 
-def convert_params(sampled: dict[str, Any]) -> dict[str, Any]:
+def convert_params(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """NeuroFlow's arguments from a trial's parameters."""
-    params = dict(sampled)
+    params = dict(sampled_params)
     params["gamma"] = 1 - params.pop("one_minus_gamma")
     width = params.pop("critic_width")
     sizes = {name: params.pop(name) for name in ("actor_neurons", "critic_neurons", "sparsity")}

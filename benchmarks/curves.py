@@ -1,0 +1,47 @@
+"""The docs' pictures of learning."""
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks import runs, suites
+
+COLOURS = {"NeuroFlow": "C0", "NeuroFlow, defaults": "C9", "NeuroFlow, plain CfC": "C2", "RecurrentPPO": "C3"}
+STACKED = "SAC or DQN, 4 frames"
+
+
+def _title(env):
+    return env.removeprefix("popgym-").rsplit("-", 1)[0]
+
+
+def learning_curves():
+    figure = Figure((11, 8.5), layout="constrained")
+    for axes, (env, (goal, *_)) in zip(figure.subplots(4, 4).flat, suites.ZOO.items(), strict=True):
+        for result in runs.select("zoo", "NeuroFlow", env):
+            steps, _, returns = np.transpose(result["curve"])
+            axes.plot(steps / 1000, returns, color="C0", linewidth=1, alpha=0.7)
+        axes.axhline(goal, color="gray", linestyle="--", linewidth=1)
+        axes.set_title(_title(env), fontsize=10)
+    figure.supxlabel("thousands of steps; one line for each seed, and the goal dashed")
+    figure.supylabel("return")
+    return figure
+
+
+def race(racers_by_env):
+    figure, lines = Figure((11, 3.9), layout="constrained"), {}
+    for axes, (env, racers) in zip(figure.subplots(1, 3), racers_by_env.items(), strict=True):
+        for label, results in racers.items():
+            curves = [np.transpose(result["curve"]) for result in results]
+            seconds = np.geomspace(max(c[1, 0] for c in curves), max(c[1, -1] for c in curves), 80)
+            returns = np.array(
+                [np.interp(seconds, curve[1], curve[2]) for curve in curves]
+            )  # a finished run stays level
+            label = label if label in COLOURS else STACKED
+            (lines[label],) = axes.plot(seconds, np.median(returns, 0), color=COLOURS.get(label, "C1"))
+            axes.fill_between(
+                seconds, returns.min(0), returns.max(0), color=lines[label].get_color(), alpha=0.12, linewidth=0
+            )
+        axes.set(title=_title(env), xscale="log", xlabel="training seconds", xlim=(0.8, None))
+        axes.xaxis.set_major_formatter("{x:g}")
+    figure.supylabel("return (median and range)", fontsize=10)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+    return figure

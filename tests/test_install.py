@@ -1,0 +1,37 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+USE = """
+import sb3_neuroflow
+from sb3_neuroflow.cli import main
+
+assert "installed" in sb3_neuroflow.__file__
+main("train --algo neuroflow --env Pendulum-v1 -n 620".split())
+model = sb3_neuroflow.NeuroFlow.load("logs/neuroflow/Pendulum-v1_1/Pendulum-v1")
+print(model._n_updates, model.predict([1.0, 0.0, 0.0])[0].shape)
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_trains_saves_loads_and_predicts_outside_the_checkout(source, tmp_path):
+    def run(*command, **options):
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+    pip = sys.executable, "-m", "pip", "-q"
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", "--no-build-isolation", ROOT)
+        target = next(tmp_path.glob("*.whl"))
+    elif (ROOT / ".git").exists() and shutil.which("git"):
+        target = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("needs a git checkout")
+    run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", "installed", target)
+    assert (tmp_path / "installed" / "bin" / "neuroflow").is_file()
+    output = run(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": str(tmp_path / "installed")})
+    assert output.splitlines()[-1] == "20 (1,)"
