@@ -36,7 +36,7 @@ def main():
                     runs.execute(run)
             ensemble = Ensemble.load([run.checkpoint for run in members])
             spread = noise * ensemble.members[0].policy.normalizer.moments0[2].sqrt().numpy()
-            env = make_vec_env(env_id, 25, wrapper_class=Noisy, wrapper_kwargs=dict(spread=spread))
+            env = make_vec_env(gym.spec(env_id).make, 25, wrapper_class=Noisy, wrapper_kwargs=dict(spread=spread))
             agents = [ensemble, *(Ensemble([member]) for member in ensemble.members)]
             means = [round(score(agent, env, EPISODES, runs.EVALUATION_SEED).mean, 2) for agent in agents]
             runs.append("ensembles", dict(env=env_id, noise=noise, ensemble=means[0], members=means[1:]))

@@ -5,6 +5,18 @@ default:
   policy: MlpLiquidPolicy
   n_timesteps: !!float 1e5
 
+# The zoo looks for this entry, not the default, for Atari games. It is not tuned.
+atari:
+  policy: CnnLiquidPolicy
+  n_timesteps: !!float 1e6
+  env_wrapper: stable_baselines3.common.atari_wrappers.AtariWrapper
+  buffer_size: !!float 1e5
+  learning_starts: !!float 2e4
+  learning_rate: !!float 2e-4
+  train_freq: 8
+  gradient_steps: 1
+  sequence_length: 16
+
 # Small tasks learn as well with half the neurons and half the batch, at under half the time per step.
 CartPole-v1: &small
   policy: MlpLiquidPolicy
@@ -71,21 +83,45 @@ InvertedPendulum-v5:
   learning_rate: !!float 2e-3
   n_steps: 3
 
+# A longer horizon makes landing worth more than hovering.
 LunarLander-v3: &lander
   policy: MlpLiquidPolicy
-  n_timesteps: !!float 1e5
-  n_envs: 8
-  train_freq: 4
-  gradient_steps: 16
-  learning_starts: 4000
-  learning_rate: lin_2e-3
-  tau: 0.02
-  batch_size: 128
-  sequence_length: 8
-  policy_kwargs: {actor_neurons: 80, critic_neurons: 40}
+  n_timesteps: 80000
+  n_envs: 2
+  train_freq: 8
+  learning_rate: lin_1.2e-3
+  gamma: 0.995
+  sequence_length: 16
 
 LunarLanderContinuous-v3:
   <<: *lander
+  n_timesteps: 72000
+  sequence_length: 8
+  n_steps: 2
+
+# These three are starting points, and are not tuned yet.
+LunarLanderContinuousNoVel-v3:
+  <<: *lander
+  n_timesteps: !!float 3e5
+  gradient_steps: 8
+  n_steps: 3
+
+HalfCheetah-v5: &mujoco
+  policy: MlpLiquidPolicy
+  n_timesteps: !!float 1e5
+  n_envs: 4
+  train_freq: 4
+  learning_starts: 3000
+  learning_rate: !!float 2e-3
+  gamma: 0.98
+  tau: 0.02
+  sequence_length: 4
+  policy_kwargs: {actor_neurons: 160, critic_neurons: 10, sparsity: 0, net_arch: {pi: [], qf: [128, 128]}}
+
+Hopper-v5:
+  <<: *mujoco
+  learning_rate: !!float 1e-3
+  gamma: 0.99
   n_steps: 3
 
 # Actions do not change what these tasks show next, so a short horizon only removes noise.

@@ -16,6 +16,8 @@ _HOMES = {"NeuroFlow": "algorithm.neuroflow", "Controller": "controller", "Ensem
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that ``neuroflow --help`` does not wait for torch."""
+    if name in ("evaluation", "export", "inspection", "zoo"):
+        return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)

@@ -86,7 +86,7 @@ def test_two_processes_share_one_study_through_train_py():
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_every_entry_builds_and_takes_a_few_steps(entry):
-    for env in ["FrozenLake-v1", "Reacher-v5"] if entry == "default" else [entry]:
+    for env in {"default": ["FrozenLake-v1", "Reacher-v5"], "atari": ["PongNoFrameskip-v4"]}.get(entry, [entry]):
         train(env, "-n 12 --eval-freq -1 -params learning_starts:4 train_freq:1 gradient_steps:1", config="")
         assert NeuroFlow.load(f"logs/neuroflow/{env}_1/{env}.zip")._n_updates > 0
 

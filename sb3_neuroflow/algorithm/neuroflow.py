@@ -5,7 +5,6 @@ import warnings
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
-import psutil
 import torch as th
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
@@ -169,7 +168,7 @@ class NeuroFlow(PersistentAlgorithm):
         self._target_entropy = policy.actions.entropy_target(self.target_entropy)
         self._make_optimizers()
         self.replay_buffer = self.replay_buffer or self._empty_buffer()
-        if self.env is not None and (shortage := self._memory_shortage(self.replay_buffer.capacity)):
+        if self.env is not None and (shortage := self.replay_buffer.memory_shortage(self.replay_buffer.capacity)):
             warnings.warn(shortage, stacklevel=3)
 
     def _traits(self) -> dict[str, Any]:
@@ -189,18 +188,6 @@ class NeuroFlow(PersistentAlgorithm):
         for network, parameters in ((self.actor, actor_parameters), (self.critic, self.critic.parameters())):
             network.optimizer = policy.optimizer_class(parameters, lr=rate, **policy.optimizer_kwargs)  # type: ignore[call-arg]
         self.ent_coef_optimizer = th.optim.Adam([policy.units.log_temperature], lr=rate)
-
-    def _memory_shortage(self, steps: int) -> str | None:
-        buffer = self.replay_buffer
-        row_bytes = buffer.sequences.steps.row_bytes
-        needed = min(steps, buffer.capacity) * row_bytes
-        available = psutil.virtual_memory().available + buffer.sequences.count * row_bytes
-        if needed <= available:
-            return None
-        return (
-            f"The replay buffer would need {needed / 1e9:.2f}GB of memory, hidden states included, and only "
-            f"{available / 1e9:.2f}GB is free. Use a buffer_size below {available // row_bytes:,}."
-        )
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -239,7 +226,7 @@ class NeuroFlow(PersistentAlgorithm):
         total_timesteps = checks.count("total_timesteps", total_timesteps)
         self._attach_env()
         self.replay_buffer.adapt(self.n_envs, self.replay_buffer.capacity)
-        if shortage := self._memory_shortage(self.replay_buffer.sequences.count + total_timesteps):
+        if shortage := self.replay_buffer.memory_shortage(self.replay_buffer.sequences.count + total_timesteps):
             raise ValueError(shortage)
         if reset_num_timesteps:
             self._current_progress_remaining = 1.0
@@ -339,7 +326,7 @@ class NeuroFlow(PersistentAlgorithm):
         with self._guard:
             if trainer.catch_up(buffer) and self._episodes is not None:
                 self._recompute_live_states(self._episodes)
-        report = trainer.train(buffer, gradient_steps, batch_size or self.batch_size)
+        report = trainer.train(buffer, checks.count("gradient_steps", gradient_steps, 1), batch_size or self.batch_size)
         if hasattr(self, "_logger"):
             self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
             for name, value in report.items():

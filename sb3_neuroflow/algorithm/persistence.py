@@ -57,6 +57,9 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_trainer", "_collector", "_guard", "_step_in_flight"]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_trainer": None, "_collector": None}  # they point into this model's own memory
+
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "actor.optimizer", "critic.optimizer", "ent_coef_optimizer"], []
 

@@ -120,39 +120,31 @@ class Update:
         estimates, states = self.estimate(windows, batch, action_features[start + 1 :].flatten(0, 1), normal)
         outcomes = self.outcomes(windows, batch, knobs.gamma, importance)
         losses = rule.losses(estimates, outcomes, units.log_temperature, knobs.target_entropy, mix)
-        groups = [descent.trainable() for descent in self.descents]
-        total = losses.critic + losses.actor + losses.temperature
-        gradients = iter(th.autograd.grad(total, [p for group in groups for p in group], materialize_grads=True))
-
+        gradient_norm = self.descend(losses.critic + losses.actor + losses.temperature, adam)
         with th.no_grad():
-            norms = []
+            follow(policy.critic_target, policy.critic, knobs.tau)
+            follow(policy.averaged_actor, policy.actor, knobs.averaging)
+            is_step = outcomes.is_step[: self.shape.steps]
+            errors = [rule.window_errors(losses.td_errors, is_step)] if len(importance) else []
+            return [self.metrics(estimates, losses, knobs.target_entropy, gradient_norm), states, *errors]
+
+    def descend(self, loss: Tensor, adam: tuple[Tensor, ...]) -> Tensor:
+        """Step every optimiser. Returns the sum of their gradients' norms."""
+        groups, norms = [descent.trainable() for descent in self.descents], []
+        gradients = iter(th.autograd.grad(loss, [p for group in groups for p in group], materialize_grads=True))
+        with th.no_grad():
             for i, (descent, group) in enumerate(zip(self.descents, groups, strict=True)):
                 if group:
                     clipped, norm = clip_gradients([next(gradients) for _ in group], self.shape.max_grad_norm)
                     descent.apply(clipped, *adam[3 * i : 3 * i + 3])
                     norms.append(norm)
             if self.shape.learns_temperature:
-                units.log_temperature.clamp_(*LOG_TEMPERATURE_RANGE)
-            follow(policy.critic_target, policy.critic, knobs.tau)
-            follow(policy.averaged_actor, policy.actor, knobs.averaging)
+                self.policy.units.log_temperature.clamp_(*LOG_TEMPERATURE_RANGE)
+            return th.stack(norms).sum()
 
-            steps, scale = self.shape.steps, units.scale[0]
-            per_step = (
-                estimates.entropy[:steps],
-                knobs.target_entropy * estimates.target_share,
-                estimates.q_taken[0, 0] * scale,
-            )
-            means = [(value * losses.weights).sum() for value in per_step]
-            metrics = th.stack(
-                (
-                    losses.critic,
-                    losses.actor,
-                    losses.temperature,
-                    *means,
-                    th.stack(norms).sum(),
-                    units.log_temperature[0].exp() * scale,
-                    scale,
-                )
-            )
-            errors = [rule.window_errors(losses.td_errors, outcomes.is_step[:steps])] if len(importance) else []
-        return [metrics, states, *errors]
+    def metrics(self, estimates: rule.Estimates, losses: rule.Losses, target_entropy: Tensor, norm: Tensor) -> Tensor:
+        scale = self.policy.units.scale[0]
+        temperature = self.policy.units.log_temperature[0].exp() * scale
+        entropies = estimates.entropy[: self.shape.steps], target_entropy * estimates.target_share
+        means = [(value * losses.weights).sum() for value in (*entropies, estimates.q_taken[0, 0] * scale)]
+        return th.stack((losses.critic, losses.actor, losses.temperature, *means, norm, temperature, scale))

@@ -220,7 +220,7 @@ class MlpLiquidPolicy(BasePolicy):
             self.layout.check(parts)
         rows = len(next(iter(parts.values())))
         self._alarm.observe(state, episode_start)
-        before = read_state(state and state[0], read_starts(episode_start, rows), (rows, self.state_width))
+        before = read_state(None if state is None else state[0], read_starts(episode_start, rows), (rows, self.state_width))
         action, after = self.act(parts, before, self.read_masks(action_masks, rows), deterministic, raw=False)
         return action if batched else action.squeeze(0), (after,)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -230,6 +231,18 @@ class SequenceReplayBuffer(ReplayBuffer):
         actions, dones = windows.actions[1], 1 - windows.survives[0, :, None]
         samples: Any = DictReplayBufferSamples if self._layout.is_dict else ReplayBufferSamples
         return samples(observations(0), self.to_torch(actions), observations(1), *map(self.to_torch, (dones, rewards)))
+
+    def memory_shortage(self, steps: int) -> str | None:
+        """What to tell the user, if this many steps would not fit in memory."""
+        row_bytes = self.sequences.steps.row_bytes
+        needed = min(steps, self.capacity) * row_bytes
+        available = psutil.virtual_memory().available + self.sequences.count * row_bytes
+        if needed <= available:
+            return None
+        return (
+            f"The replay buffer would need {needed / 1e9:.2f}GB of memory, hidden states included, and only "
+            f"{available / 1e9:.2f}GB is free. Use a buffer_size below {available // row_bytes:,}."
+        )
 
     def adapt(self, n_envs: int, capacity: int) -> None:
         """Go on with another number of envs or another size. No step is dropped."""
