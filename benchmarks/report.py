@@ -54,7 +54,7 @@ def zoo():
             [
                 _name(env),
                 *_against(results, goal),
-                results and _number(median(r["seconds"] for r in results)) or "",
+                (results and _number(median(r["seconds"] for r in results))) or "",
                 published,
             ]
         )

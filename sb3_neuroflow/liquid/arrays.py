@@ -24,7 +24,7 @@ class NumpyOps:
 
     @staticmethod
     def linear(x: Array, weight: Array, bias: Array) -> Array:
-        y = x @ weight
+        y = x.dot(weight) if weight.ndim == 2 else x @ weight  # `dot` is quicker to call, but takes no batch
         y += bias
         return y
 

@@ -137,6 +137,7 @@ class MlpLiquidPolicy(BasePolicy):
         self.averaged_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.state_width = self.actor.n_command + self.actions.n_features
         self._stepper: Stepper | None = None
+        vars(self)["actions"] = self.actions  # looking up a submodule takes as long as a layer does
         self._alarm = DroppedStateAlarm()
         self.train(False)
 
@@ -220,7 +221,9 @@ class MlpLiquidPolicy(BasePolicy):
             self.layout.check(parts)
         rows = len(next(iter(parts.values())))
         self._alarm.observe(state, episode_start)
-        before = read_state(None if state is None else state[0], read_starts(episode_start, rows), (rows, self.state_width))
+        before = read_state(
+            None if state is None else state[0], read_starts(episode_start, rows), (rows, self.state_width)
+        )
         action, after = self.act(parts, before, self.read_masks(action_masks, rows), deterministic, raw=False)
         return action if batched else action.squeeze(0), (after,)
 

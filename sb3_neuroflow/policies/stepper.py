@@ -43,9 +43,11 @@ class Stepper:
             self._address, self._parameters = self._flat.data_ptr(), self._flat.detach().numpy()
             self._effective = np.empty_like(self._parameters)
             self._weights = self.network.unpack(self._effective)
-        fixed = self.network.arrays(numpy=True)
-        np.add(self._parameters * fixed["mask"], fixed["offset"], out=self._effective)
-        return self._weights, self.normalizer.arrays(numpy=True)
+            self._offset = self.network.unpack(self.network.arrays(numpy=True)["offset"])["command_bias"]
+        np.multiply(self._parameters, self.network.arrays(numpy=True)["mask"], out=self._effective)
+        w = self._weights.copy()
+        w["command_bias"] = w["command_bias"] + self._offset  # nothing else has an offset
+        return w, self.normalizer.arrays(numpy=True)
 
     def advance(
         self, w: Arrays, statistics: Arrays, parts: Arrays, previous_action: Array, memory: Array, raw: bool = True
