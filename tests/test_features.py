@@ -58,15 +58,14 @@ def test_no_legal_action_is_an_error_unless_the_episode_is_over(stuck_at):
 
 def test_a_cost_limit_is_kept_and_training_stops_once_it_is_good():
     stop = StopTrainingOnRewardAndCost(reward_threshold=8)  # the optimum is 9.13
-    callback = EvalCallback(
-        make_vec_env("Spend-v0", 10), n_eval_episodes=40, eval_freq=500, callback_after_eval=stop, verbose=0
-    )
-    model = NeuroFlow("MlpPolicy", "Spend-v0", cost_limit=5, seed=0, device="cpu", train_freq=10).learn(
+    env = make_vec_env(gym.spec("Spend-v0").make, 10)
+    callback = EvalCallback(env, n_eval_episodes=40, eval_freq=500, callback_after_eval=stop, verbose=0)
+    model = NeuroFlow("MlpPolicy", gym.make("Spend-v0"), cost_limit=5, seed=0, device="cpu", train_freq=10).learn(
         15_000, callback
     )
     assert model.num_timesteps < 15_000 and callback.last_mean_cost <= 5
     assert callback.best_mean_reward < 9.5  # evaluations that overspent earned more, and did not count
-    assert np.mean(score(model, make_vec_env("Spend-v0", 20), 100, seed=0).costs) <= 5.5
+    assert np.mean(score(model, env, 100, seed=0).costs) <= 5.5
 
 
 def test_cost_errors():

@@ -4,35 +4,60 @@ A matrix is (address, row stride, column stride).
 """
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_features
 
 from sb3_neuroflow.native.jit import jit
-from sb3_neuroflow.native.simd import WIDTH, add_product, load, peek, splat, store
+from sb3_neuroflow.native.simd import WIDTH, Lanes, add_product, load, peek, splat, store
 
 Matrix = tuple[int, int, int]
+FourRows = tuple[Lanes, Lanes, Lanes, Lanes]
 
 DEPTH = 128  # terms summed in one pass, so that a panel of the right matrix stays in the first-level cache
-SCRATCH = (DEPTH + 4) * WIDTH  # floats of working memory that `matmul` needs
+# Eight sums in flight keep the multipliers busy. On narrower CPUs each row is several sums already.
+TALLEST = 8 if get_host_cpu_features().get("avx512f") else 4
+SCRATCH = (DEPTH + TALLEST) * WIDTH  # floats of working memory that `matmul` needs
 
 
 @jit
-def _tile(
-    out: int, out_row: int, base: int, base_row: int, left: Matrix, right: int, right_row: int, depth: int
-) -> None:
-    """Four rows of sixteen columns, summed in registers."""
-    at, row, column = left
-    sum0, sum1, sum2, sum3 = load(base), load(base + base_row), load(base + 2 * base_row), load(base + 3 * base_row)
-    for _ in range(depth):
-        weights = load(right)
-        sum0 = add_product(sum0, splat(peek(at)), weights)
-        sum1 = add_product(sum1, splat(peek(at + row)), weights)
-        sum2 = add_product(sum2, splat(peek(at + 2 * row)), weights)
-        sum3 = add_product(sum3, splat(peek(at + 3 * row)), weights)
-        at += column
-        right += right_row
-    store(out, sum0)
-    store(out + out_row, sum1)
-    store(out + 2 * out_row, sum2)
-    store(out + 3 * out_row, sum3)
+def _load_four(at: int, row: int) -> FourRows:
+    return load(at), load(at + row), load(at + 2 * row), load(at + 3 * row)
+
+
+@jit
+def _store_four(at: int, row: int, sums: FourRows) -> None:
+    store(at, sums[0])
+    store(at + row, sums[1])
+    store(at + 2 * row, sums[2])
+    store(at + 3 * row, sums[3])
+
+
+@jit
+def _add_four(sums: FourRows, at: int, row: int, weights: Lanes) -> FourRows:
+    return (
+        add_product(sums[0], splat(peek(at)), weights),
+        add_product(sums[1], splat(peek(at + row)), weights),
+        add_product(sums[2], splat(peek(at + 2 * row)), weights),
+        add_product(sums[3], splat(peek(at + 3 * row)), weights),
+    )
+
+
+@jit
+def _tile(out: Matrix, base: Matrix, left: Matrix, right: Matrix, height: int, depth: int) -> None:
+    """One, four or eight rows of sixteen columns, summed in registers."""
+    spread = 1 if height > 1 else 0  # a single row fills the tile by itself
+    at, row, column = left[0], left[1] * spread, left[2]
+    upper = _load_four(base[0], base[1] * spread)
+    if height == 8:
+        lower = _load_four(base[0] + 4 * base[1], base[1])
+        for k in range(depth):
+            weights = load(right[0] + k * right[1])
+            upper = _add_four(upper, at + k * column, row, weights)
+            lower = _add_four(lower, at + k * column + 4 * row, row, weights)
+        _store_four(out[0] + 4 * out[1], out[1], lower)
+    else:
+        for k in range(depth):
+            upper = _add_four(upper, at + k * column, row, load(right[0] + k * right[1]))
+    _store_four(out[0], out[1] * spread, upper)
 
 
 @jit
@@ -63,16 +88,13 @@ def matmul(out: Matrix, base: Matrix, left: Matrix, right: Matrix, size: tuple[i
             in_place = width == WIDTH and out[2] == 1 and base[2] == 1
             i = 0
             while i < rows:
-                spread = 1 if i + 4 <= rows else 0  # a leftover row fills the tile by itself
-                height = 1 + 3 * spread
+                height = TALLEST if i + TALLEST <= rows else 4 if i + 4 <= rows else 1
                 to, start, inputs = _shifted(out, i, j), _shifted(base, i, j), _shifted(left, i, k)
-                inputs = inputs[0], inputs[1] * spread, inputs[2]
                 if in_place:
-                    _tile(to[0], to[1] * spread, start[0], start[1] * spread, inputs, weights[0], weights[1], depth)
+                    _tile(to, start, inputs, weights, height, depth)
                 else:
-                    for lanes in range(4):
-                        store(spare[0] + lanes * WIDTH, splat(np.float32(0)))
-                    _tile(spare[0], wide, spare[0], wide, inputs, weights[0], weights[1], depth)
+                    store(spare[0], splat(np.float32(0)))
+                    _tile(spare, (spare[0], 0 * one, one), inputs, weights, height, depth)
                     for r in range(height):
                         for c in range(width):
                             value = peek(start[0] + r * start[1] + c * start[2]) + peek(spare[0] + r * WIDTH + c)

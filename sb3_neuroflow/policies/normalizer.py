@@ -26,7 +26,7 @@ def wrapper_statistics(wrapper: VecNormalize | None) -> Mapping[str, RunningMean
 
 
 class Normalizer(DualModule):
-    """Each Box part is ``clip((x - shift) * gain)``, by our own running statistics or a ``VecNormalize``'s.
+    """Each Box part is ``clip((x - mean) * gain)``, by our own running statistics or a ``VecNormalize``'s.
 
     :param standardized: the keys of the Box parts that get statistics of our own
     :param scale_images: whether to divide images by 255
@@ -50,7 +50,7 @@ class Normalizer(DualModule):
                 self.sizes[key] = len(value)
             elif key in self._boxes:
                 limit = CLIP if key in standardized else np.finfo(np.float32).max
-                for name, initial in dict(shift=0.0, gain=1.0, low=-limit, high=limit).items():
+                for name, initial in dict(shift=0.0, rest=0.0, gain=1.0, low=-limit, high=limit).items():
                     self.register_buffer(name + i, th.full((1, part.size), float(initial)))
                 self.register_buffer("moments" + i, th.zeros(3, part.size, dtype=th.float64))  # count, mean, variance
                 self.register_buffer("wrapped" + i, th.zeros(1, 1))  # 1 if a VecNormalize owns the statistics
@@ -73,7 +73,7 @@ class Normalizer(DualModule):
             else:
                 x = xp.floats(x)
                 if key in self._boxes and (raw or not self.is_wrapped(key)):
-                    x = xp.clip((x - c["shift" + i]) * c["gain" + i], c["low" + i], c["high" + i])
+                    x = xp.clip((x - c["shift" + i] - c["rest" + i]) * c["gain" + i], c["low" + i], c["high" + i])
             prepared[key] = x
         return prepared
 
@@ -112,6 +112,7 @@ class Normalizer(DualModule):
         i, mean = self._ids[key], moments.mean.ravel()
         table = np.stack([np.full(mean.shape, moments.count), mean, moments.var.ravel()])
         values = dict(moments=table, shift=mean, gain=gain.ravel(), low=-limit, high=limit, wrapped=float(wrapped))
+        values["rest"] = mean - mean.astype(np.float32)  # matters where the mean is far larger than the spread
         for name, value in values.items():
             if self._buffers[name + i].is_cpu:  # type: ignore[union-attr]
                 self.arrays(numpy=True)[name + i][...] = value  # quicker, and this runs at every step
