@@ -40,6 +40,14 @@ def test_models_and_ensembles_move_between_devices(space, policy):
         assert loaded.learn(3)._n_updates == 8
 
 
+@pytest.mark.parametrize(("space", "policy", "device"), [(VECTOR, "MlpPolicy", "cpu"), (IMAGE, "CnnPolicy", "cuda")])
+def test_auto_takes_the_gpu_only_for_a_feature_extractor(space, policy, device):
+    model = small(Noise(space), policy, device="auto").learn(25)
+    model.save("model")
+    loaded = NeuroFlow.load("model", Noise(space)).learn(25)
+    assert {model.device.type, loaded.device.type, loaded.actor.flat.device.type} == {device}
+
+
 def test_an_ensembles_state_survives_a_move():
     ensemble, obs = Ensemble([stir(small(Noise(), seed=seed), seed) for seed in range(3)]), observations(VECTOR, 2)
     state = ensemble.consult(obs).state

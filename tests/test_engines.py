@@ -43,7 +43,7 @@ def test_the_tape_agrees_with_plain_torch(case, monkeypatch):
     taped = trained(*CASES[case])
     runners = [*taped.trainer._runners.values(), taped._collector._step]
     assert all(isinstance(runner.engine, Tape) for runner in runners)
-    monkeypatch.setattr(engines, "taped", engines.plain)
+    monkeypatch.setattr(engines, "taped", lambda *arguments, **_: engines.plain(*arguments))
     plain = trained(*CASES[case])
     assert_same_parameters(taped, plain, atol=3e-5, rtol=2e-3)
     for name, value in plain.logger.name_to_value.items():
@@ -86,6 +86,25 @@ def test_an_activation_that_the_tape_lacks_runs_on_plain_torch():
     model = small(Noise(), policy_kwargs=dict(activation_fn=th.nn.GELU)).learn(25)
     assert model._n_updates == 5
     assert not isinstance(next(iter(model.trainer._runners.values())).engine, Tape)
+
+
+@pytest.mark.parametrize(
+    ("activation", "steps", "mode", "compiler", "compiles"),
+    [
+        (th.nn.GELU, 1e5, "auto", True, True),
+        (th.nn.GELU, 1e4, "auto", True, False),
+        (th.nn.GELU, 1e5, "auto", False, False),
+        (th.nn.GELU, 1e5, False, True, False),
+        (th.nn.ReLU, 1e5, "auto", True, False),
+    ],
+)
+def test_auto_compiles_a_long_run_that_the_tape_cannot_take(activation, steps, mode, compiler, compiles, monkeypatch):
+    calls = []
+    monkeypatch.setattr(engines, "has_compiler", lambda: compiler)
+    monkeypatch.setattr(engines, "compiled", lambda *arguments: calls.append(1) or engines.plain(*arguments))
+    model = small(Noise(), compile=mode, policy_kwargs=dict(activation_fn=activation))
+    model.learn(steps, lambda *_: model._n_updates < 2)
+    assert calls == [1] * compiles
 
 
 def test_replaced_or_frozen_parameters_are_respected():

@@ -17,6 +17,9 @@ Engine = Callable[..., Sequence[np.ndarray]]
 Function = Callable[..., Sequence[Tensor]]
 Builder = Callable[[Function, list[Tensor], Sequence[np.ndarray]], Engine]
 
+# Compiling saves about 2 ms an update over plain torch, and takes up to a minute. It never beats the tape.
+UPDATES_THAT_REPAY_COMPILING = 30_000
+
 
 def _tensor(array: np.ndarray) -> Tensor:
     return th.from_numpy(np.ascontiguousarray(array))
@@ -38,7 +41,7 @@ def plain(function: Function, state: list[Tensor], example: Sequence[np.ndarray]
     return lambda *arrays: [x.numpy(force=True) for x in function(*[_tensor(x).to(device) for x in arrays])]
 
 
-def taped(function: Function, state: list[Tensor], example: Sequence[np.ndarray]) -> Engine:
+def taped(function: Function, state: list[Tensor], example: Sequence[np.ndarray], otherwise: Builder = plain) -> Engine:
     from sb3_neuroflow.tape.lowering import NotRecordableError  # imports Numba, which is slow
     from sb3_neuroflow.tape.recorder import Tape
 
@@ -46,17 +49,13 @@ def taped(function: Function, state: list[Tensor], example: Sequence[np.ndarray]
         with _undone(state):
             return Tape(function, [_tensor(x).clone() for x in example])
     except NotRecordableError:
-        return plain(function, state, example)  # an activation function that the tape does not know
+        return otherwise(function, state, example)  # an activation function that the tape does not know
 
 
 def has_compiler() -> bool:
     """Whether the C++ compiler that torch would call is there."""
     default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
     return shutil.which(os.environ.get("CXX", default)) is not None
-
-
-def compiling_repays(rows: int, weights: int, updates: float) -> bool:
-    return False
 
 
 def compiled(function: Function, state: list[Tensor], example: Sequence[np.ndarray]) -> Engine:

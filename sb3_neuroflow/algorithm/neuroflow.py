@@ -130,6 +130,7 @@ class NeuroFlow(PersistentAlgorithm):
             seed=seed,
             sde_support=False,
         )
+        self._requested_device = device
         self.use_sde, self.sde_sample_freq, self.use_sde_at_warmup = use_sde, sde_sample_freq, use_sde_at_warmup
         self.ent_coef, self.target_entropy = ent_coef, target_entropy
         self.target_update_interval, self.max_grad_norm = target_update_interval, max_grad_norm
@@ -164,7 +165,11 @@ class NeuroFlow(PersistentAlgorithm):
         self._rng = saved_rng or self._rng or np.random.default_rng(int(th.randint(2**62, ())))
         options = arguments.policy_arguments(self) | self._traits()
         policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
-        self.policy = policy.to(self.device)
+        self.policy = policy.place(self._requested_device)
+        if policy.device.type != self.device.type:
+            self.device = policy.device
+            if self.verbose:
+                print("Using cpu device instead: for networks this small it is quicker")
         self._target_entropy = policy.actions.entropy_target(self.target_entropy)
         self._make_optimizers()
         self.replay_buffer = self.replay_buffer or self._empty_buffer()

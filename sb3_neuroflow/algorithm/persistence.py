@@ -55,7 +55,8 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
         raise NotImplementedError
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_trainer", "_collector", "_guard", "_step_in_flight"]
+        ours = ["_trainer", "_collector", "_guard", "_step_in_flight", "_requested_device"]
+        return super()._excluded_save_params() + ours
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_trainer": None, "_collector": None}  # they point into this model's own memory

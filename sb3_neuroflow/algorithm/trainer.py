@@ -1,6 +1,7 @@
 """Runs updates for a model: samples windows, reads the schedules, and keeps the buffer current."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -119,20 +120,21 @@ class Trainer:
     def _traceable(self) -> bool:
         return self.model.device.type == "cpu" and all(descent.traceable for descent in self._descents)
 
-    def _builder(self, rows: int) -> engines.Builder:
+    def _builder(self) -> engines.Builder:
         if not self._traceable:
             return engines.plain
-        wanted = self.model.compile
-        if wanted == "auto":
-            weights = self.policy.actor.flat.numel() + self.policy.critic.flat.numel()
-            wanted = engines.compiling_repays(rows, weights, self._updates_ahead) and engines.has_compiler()
-        return engines.compiled if wanted else engines.taped
+        if self.model.compile is True:
+            return engines.compiled
+        repays = self.model.compile == "auto" and self._updates_ahead >= engines.UPDATES_THAT_REPAY_COMPILING
+        return partial(
+            engines.taped, otherwise=engines.compiled if repays and engines.has_compiler() else engines.plain
+        )
 
     def _runner(self, shape: Shape, windows: int) -> engines.Runner:
         key = shape, windows, self.model.prioritized_replay
         if key not in self._runners:
             update = Update(self.policy, self._descents, shape)
-            self._runners[key] = engines.Runner(update, update.state, self._builder(windows * shape.steps))
+            self._runners[key] = engines.Runner(update, update.state, self._builder())
         return self._runners[key]
 
     def train(self, buffer: SequenceReplayBuffer, gradient_steps: int, batch_size: int) -> dict[str, float]:

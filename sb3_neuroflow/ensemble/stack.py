@@ -9,30 +9,30 @@ from sb3_neuroflow.policies import MlpLiquidPolicy
 
 
 def stacking_key(policy: MlpLiquidPolicy) -> Hashable:
-    """Policies with equal keys can share a ``Stack``."""
-    if not policy.stepper.on_numpy:
-        return id(policy)
+    """Policies with equal keys can share a ``Stack``. The device plays no part, so states outlive a move."""
     actor, bounds = policy.averaged_actor, getattr(policy.actions, "log_std_bounds", None)
     return actor.cell, tuple(actor.shapes.items()), policy.layout.clock, policy.normalize_images, bounds
 
 
 class Stack:
+    """Members that NumPy can run share each product. Any others take turns."""
+
     def __init__(self, policies: Sequence[MlpLiquidPolicy]) -> None:
-        self.actions, self._stepper, self.size = policies[0].actions, policies[0].stepper, len(policies)
-        self.neurons = self._stepper.network.n_command
-        if self.size > 1:
-            arrays = [policy.stepper.arrays() for policy in policies]
+        self._steppers = [policy.stepper for policy in policies]
+        self.actions, self.size = policies[0].actions, len(policies)
+        self.neurons = policies[0].averaged_actor.n_command
+        self._together = self.size > 1 and all(stepper.on_numpy for stepper in self._steppers)
+        if self._together:
+            arrays = [stepper.arrays() for stepper in self._steppers]
             self._w, self._statistics = (
                 {name: np.stack([a[i][name] for a in arrays]) for name in arrays[0][i]} for i in (0, 1)
             )
 
     def step(self, parts: Parts, previous: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The actors' outputs and next memory; ``memory`` and both results are (members, rows, n)."""
-        if self.size == 1:
-            outputs, command = self._stepper(parts, previous, memory[0])
-            return outputs[None], command[None]
-        parts = {key: rows[None].repeat(self.size, 0) for key, rows in parts.items()}
-        inter, command = self._stepper.advance(
-            self._w, self._statistics, parts, previous[None].repeat(self.size, 0), memory
-        )
-        return self._stepper.network.read_out(self._w, inter, command), command
+        if not self._together:
+            steps = [stepper(parts, previous, own) for stepper, own in zip(self._steppers, memory, strict=True)]
+            return np.array([outputs for outputs, _ in steps]), np.array([command for _, command in steps])
+        first, parts = self._steppers[0], {key: rows[None].repeat(self.size, 0) for key, rows in parts.items()}
+        inter, command = first.advance(self._w, self._statistics, parts, previous[None].repeat(self.size, 0), memory)
+        return first.network.read_out(self._w, inter, command), command

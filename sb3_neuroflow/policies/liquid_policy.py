@@ -166,6 +166,10 @@ class MlpLiquidPolicy(BasePolicy):
             self._stepper = Stepper(self.averaged_actor, self.normalizer)
         return self._stepper
 
+    def place(self, device: th.device | str) -> Self:
+        """``to``, where "auto" takes a GPU only for a feature extractor: the rest is far quicker on the CPU."""
+        return self.to("cpu" if device == "auto" and self._only_flattens else get_device(device))
+
     def tensors(self) -> list[th.Tensor]:
         return [*self.parameters(), *self.buffers()]
 
@@ -248,7 +252,7 @@ class MlpLiquidPolicy(BasePolicy):
             files.check_version(saved.get("format_version"))
             policy = cls(**saved["data"])
             policy.load_state_dict(saved["state_dict"])
-        return policy.to(get_device(device))
+        return policy.place(device)
 
 
 class CnnLiquidPolicy(MlpLiquidPolicy):
