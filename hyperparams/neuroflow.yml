@@ -83,36 +83,42 @@ InvertedPendulum-v5:
   learning_rate: !!float 2e-3
   n_steps: 3
 
-# A longer horizon makes landing worth more than hovering.
+# A longer horizon makes landing worth more than hovering, and bursts find out how a landing ends.
 LunarLander-v3: &lander
   policy: MlpLiquidPolicy
-  n_timesteps: 80000
+  n_timesteps: !!float 1e5
   n_envs: 2
   train_freq: 8
-  learning_rate: lin_1.2e-3
+  learning_rate: lin_2e-3
   gamma: 0.995
+  tau: 0.02
   sequence_length: 16
+  n_steps: 4
+  burst_probability: 0.005
 
 LunarLanderContinuous-v3:
   <<: *lander
-  n_timesteps: 72000
   sequence_length: 8
   n_steps: 2
 
-# These three are starting points, and are not tuned yet.
+# In one step the lander moves too little for its speed to be read, so each action lasts four.
 LunarLanderContinuousNoVel-v3:
   <<: *lander
-  n_timesteps: !!float 3e5
-  gradient_steps: 8
-  n_steps: 3
+  env_wrapper:
+    - rl_zoo3.wrappers.FrameSkip: {skip: 4}
+  n_timesteps: 60000
+  gamma: 0.99
+  n_steps: 1
+  burst_probability: 0
 
+# These observations are complete, so the critic's memory is all but off and its heads are wide.
 HalfCheetah-v5: &mujoco
   policy: MlpLiquidPolicy
   n_timesteps: !!float 1e5
   n_envs: 4
   train_freq: 4
   learning_starts: 3000
-  learning_rate: !!float 2e-3
+  learning_rate: lin_3e-3
   gamma: 0.98
   tau: 0.02
   sequence_length: 4
@@ -120,9 +126,12 @@ HalfCheetah-v5: &mujoco
 
 Hopper-v5:
   <<: *mujoco
-  learning_rate: !!float 1e-3
+  gradient_steps: 32
+  learning_starts: 1000
   gamma: 0.99
-  n_steps: 3
+  tau: 0.05
+  batch_size: 128
+  policy_kwargs: {actor_neurons: 80, critic_neurons: 10, sparsity: 0, net_arch: {pi: [], qf: [128, 128]}}
 
 # Actions do not change what these tasks show next, so a short horizon only removes noise.
 popgym-RepeatFirstEasy-v0: &popgym

@@ -315,3 +315,17 @@ def test_the_callers_thread_count_is_restored():
     small(Noise()).learn(22, lambda *_: during.add(th.get_num_threads()) or True)
     assert (during, th.get_num_threads()) == ({1}, 2)
     th.set_num_threads(1)
+
+
+def test_bursts_hold_a_random_action_for_ten_steps_on_average():
+    env = Noise(length=2000)
+    model = small(env, burst_probability=0.02, learning_starts=0, gradient_steps=0).learn(5000)
+    held = np.flatnonzero(np.diff(model.replay_buffer.actions.ravel()) == 0)
+    bursts = 1 + np.count_nonzero(np.diff(held) > 1)  # of two steps or more, which hold 10 times on average
+    assert len(held) / bursts == pytest.approx(10, rel=0.25)
+    assert bursts == pytest.approx(0.9 * 0.02 * (5000 - len(held)), rel=0.25)
+
+
+def test_bursts_respect_action_masks():
+    model = small(Recall(choices=3, masked=True), burst_probability=0.5).learn(300)  # the env refuses illegal actions
+    assert model._n_updates == 280

@@ -91,6 +91,20 @@ def test_every_entry_builds_and_takes_a_few_steps(entry):
         assert NeuroFlow.load(f"logs/neuroflow/{env}_1/{env}.zip")._n_updates > 0
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("# nothing yet", "needs an env id"),
+        ("default:", "needs an env id"),
+        (TINY.replace("MlpLiquidPolicy", ""), "lacks policy"),
+    ],
+)
+def test_an_unfinished_file_is_explained(config, message, capsys):
+    with pytest.raises((ValueError, SystemExit)) as raised:
+        train("CartPole-v1", config=config)
+    assert message in str(raised.value) + capsys.readouterr().err
+
+
 def test_an_entry_from_sac_yml_works_without_its_gsde_keys():
     entry = yaml.safe_load((Path(rl_zoo3.__file__).parent / "hyperparams/sac.yml").read_text())["BipedalWalker-v3"]
     del entry["use_sde"]

@@ -145,6 +145,7 @@ def check_arguments(model: Any) -> None:
         setattr(model, name, _schedule(name, getattr(model, name), 1))
     model.gamma = checks.number("gamma", model.gamma, 0, 1)
     model.tau = checks.number("tau", model.tau, 0, 1)
+    model.burst_probability = checks.number("burst_probability", model.burst_probability, 0, 1)
     model.train_freq = _train_freq(model.train_freq, model.n_envs)
     model.ent_coef = _ent_coef(model.ent_coef)
     model.action_noise = _action_noise(model.action_noise, model.action_space, model.n_envs)

@@ -16,7 +16,8 @@ from sb3_neuroflow.policies.stepper import Stepper
 from sb3_neuroflow.replay import SequenceReplayBuffer
 
 # Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
-HOLD_PROBABILITY = 0.95
+WARM_UP_HOLD = 0.95  # the chance that an action is held for one more step
+BURST_HOLD = 0.9
 
 
 class Episodes(NamedTuple):
@@ -28,6 +29,15 @@ class Episodes(NamedTuple):
     previous_action: np.ndarray
     has_past: np.ndarray
     cost: np.ndarray  # of the episode so far
+    in_burst: np.ndarray
+
+
+class Choice(NamedTuple):
+    """Stored actions, and what to go on from once the envs have taken them."""
+
+    stored: np.ndarray
+    states: np.ndarray
+    in_burst: np.ndarray
 
 
 class Collector:
@@ -82,47 +92,54 @@ class Collector:
         self.normalizer.follow(self.wrapper)
         states = np.zeros((n, self.policy.actor.n_command + self.policy.critic.n_command), np.float32)
         previous_action: np.ndarray = np.zeros((n, self.actions.size), self.actions.stored_dtype)
-        return Episodes(parts, self._masks(), states, previous_action, np.zeros(n, dtype=bool), np.zeros(n))
+        never = np.zeros(n, dtype=bool)
+        return Episodes(parts, self._masks(), states, previous_action, never, np.zeros(n), never)
 
     def choose(
-        self, now: Episodes, rng: np.random.Generator, warm_up: float | None, noise: ActionNoise | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Stored actions, and the states to go on from once the envs have taken them.
+        self, now: Episodes, rng: np.random.Generator, warm_up: float | None, noise: ActionNoise | None, bursts: float
+    ) -> Choice:
+        """Sample the policy, and explore on top of it.
 
         :param warm_up: how much of the random warm-up is over, from 0 to 1; None after it
+        :param bursts: the chance that a burst begins, in which one random action is held
         """
-        n = len(now.states)
+        n, in_burst = len(now.states), now.in_burst
         outputs, states = self._step(now.states, now.previous_action, now.has_past, *now.parts.values())
         if warm_up is not None:
-            stored = self._random_actions(now, rng, HOLD_PROBABILITY * (warm_up >= 0.5))
+            stored, _ = self._random_actions(now, rng, WARM_UP_HOLD * (warm_up >= 0.5))
         elif np.count_nonzero(np.isfinite(outputs)) != outputs.size:
             raise ValueError("The actor's output is not finite: training has diverged. Lower the learning rate.")
         else:
-            stored = self.actions.choose(
-                outputs, rng.standard_normal((n, self.actions.n_features), np.float32), now.masks
-            )
+            normal = rng.standard_normal((n, self.actions.n_features), np.float32)
+            stored = self.actions.choose(outputs, normal, now.masks)
+            if bursts:
+                random, held = self._random_actions(now, rng, BURST_HOLD * in_burst)
+                in_burst = held | (rng.random(n) < bursts)
+                stored = np.where(in_burst[:, None], random, stored)
         if noise is not None:
             stored = np.clip(stored + np.reshape(noise(), (n, -1)), -1, 1).astype(np.float32)
             self.actions.check_stored(stored)
-        return stored, states.copy()
+        return Choice(stored, states.copy(), in_burst)
 
-    def _random_actions(self, now: Episodes, rng: np.random.Generator, hold_probability: float) -> np.ndarray:
+    def _random_actions(
+        self, now: Episodes, rng: np.random.Generator, hold_probability: float | np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Legal random actions, and which of them are the previous action, held."""
         hold = now.has_past & (rng.random(len(now.states)) < hold_probability)
         if now.masks is not None:
             hold &= (self.actions.features(now.previous_action) <= now.masks).all(1)
-        return np.where(hold[:, None], now.previous_action, self.actions.random(rng, len(hold), now.masks))
+        return np.where(hold[:, None], now.previous_action, self.actions.random(rng, len(hold), now.masks)), hold
 
     def store(
         self,
         buffer: SequenceReplayBuffer,
         now: Episodes,
-        stored: np.ndarray,
-        states: np.ndarray,
+        choice: Choice,
         outcome: tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]],
         step: int,
     ) -> tuple[Episodes, list[float]]:
         """Check and store what ``env.step`` returned. Returns where the envs now stand, and ended episodes' costs."""
-        observation, rewards, dones, infos = outcome
+        (observation, rewards, dones, infos), (stored, states, in_burst) = outcome, choice
         dones, when = np.asarray(dones, dtype=bool), f" at step {step}"
         parts = last_parts = self._raw_parts(observation)
         self.layout.check(parts, when)
@@ -146,4 +163,4 @@ class Collector:
             now.parts, last_parts, stored, signals, dones, infos, now.masks, last_masks, now.states, past
         )
         self.normalizer.follow(self.wrapper)
-        return Episodes(parts, masks, states, stored, ~dones, cost), ended_costs
+        return Episodes(parts, masks, states, stored, ~dones, cost, in_burst), ended_costs

@@ -86,6 +86,7 @@ class NeuroFlow(PersistentAlgorithm):
         critic_learning_rate: float | Schedule | None = None,
         ent_coef_learning_rate: float | Schedule | None = None,
         max_grad_norm: float | None = 10.0,
+        burst_probability: float = 0.0,
         prioritized_replay: bool = False,
         priority_exponent: float | Schedule = 0.6,
         importance_exponent: float | Schedule = 0.6,
@@ -136,7 +137,7 @@ class NeuroFlow(PersistentAlgorithm):
         self.target_update_interval, self.max_grad_norm = target_update_interval, max_grad_norm
         self.sequence_length, self.burn_in = sequence_length, burn_in
         self.critic_learning_rate, self.ent_coef_learning_rate = critic_learning_rate, ent_coef_learning_rate
-        self.prioritized_replay = prioritized_replay
+        self.burst_probability, self.prioritized_replay = burst_probability, prioritized_replay
         self.priority_exponent, self.importance_exponent = priority_exponent, importance_exponent
         self.cost_limit, self.cost_gains, self.cost_multiplier = cost_limit, cost_gains, Multiplier()
         self.elapsed_time, self.compile = elapsed_time, compile
@@ -287,10 +288,10 @@ class NeuroFlow(PersistentAlgorithm):
         # A trained policy never goes back to random actions, even to refill an empty buffer.
         collected = self.replay_buffer.collected
         warm_up = collected / learning_starts if self._n_updates == 0 and collected < learning_starts else None
-        stored, states = collector.choose(self._episodes, self._rng, warm_up, action_noise)
+        choice = collector.choose(self._episodes, self._rng, warm_up, action_noise, self.burst_probability)
         # Callbacks may save or stop before the step is stored. Whoever goes on from there must reset the envs.
-        self._step_in_flight, self._episodes = (self._episodes, states), None
-        return collector.actions.to_env(stored), stored
+        self._step_in_flight, self._episodes = (self._episodes, choice), None
+        return collector.actions.to_env(choice.stored), choice.stored
 
     def _store_transition(  # type: ignore[override]
         self,
@@ -303,11 +304,9 @@ class NeuroFlow(PersistentAlgorithm):
     ) -> None:
         collector: Any = self._collector
         with self._guard:
-            before, states = self.__dict__.pop("_step_in_flight")
-            outcome = new_obs, reward, dones, infos
-            self._episodes, costs = collector.store(
-                replay_buffer, before, buffer_action, states, outcome, self.num_timesteps
-            )
+            before, choice = self.__dict__.pop("_step_in_flight")
+            choice, outcome = choice._replace(stored=buffer_action), (new_obs, reward, dones, infos)
+            self._episodes, costs = collector.store(replay_buffer, before, choice, outcome, self.num_timesteps)
             self._last_obs = new_obs
             if costs and self.cost_limit is not None:
                 self._control_cost(costs, self.cost_limit)
@@ -341,9 +340,8 @@ class NeuroFlow(PersistentAlgorithm):
         buffer = self.replay_buffer
         running = buffer.continues(episodes.parts, episodes.masks) & episodes.has_past
         if running.any():
-            episodes.states[running] = upkeep.replay_states(self.policy, buffer, buffer.sequences.newest[running], 1)[
-                0
-            ][0]
+            states, _ = upkeep.replay_states(self.policy, buffer, buffer.sequences.newest[running], 1)
+            episodes.states[running] = states[0]
 
     def predict(
         self,

@@ -65,7 +65,7 @@ class Sequences:
         rows: np.ndarray = np.arange(self.cursor, self.cursor + n) % self.capacity
         if past is None:
             past = {"has_past": continues, "previous_action": steps["action"].take(before, 0, mode="clip")}
-        slots = steps["end"].take(before, mode="clip")  # a sequence that goes on keeps its end
+        slots: np.ndarray = steps["end"].take(before, mode="clip")  # a sequence that goes on keeps its end
         if np.count_nonzero(continues) == n:
             steps["end"][before] = NONE
             steps["next"][before, 0] = 2 * rows

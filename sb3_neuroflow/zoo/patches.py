@@ -33,9 +33,17 @@ def _reading_numbers(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
     @functools.wraps(read)
     def patched(self: Any) -> Any:
-        versions = read(self)
-        for settings in versions if self.algo == ALGO else ():
-            missing = [name for name in ("policy", "n_timesteps") if name not in settings]
+        if self.algo != ALGO:
+            return read(self)
+        try:
+            versions = read(self)
+        except (AttributeError, TypeError) as error:  # the zoo takes the file and each entry to be mappings
+            raise ValueError(
+                f"Cannot read {self.config} ({error}). It needs an env id or `default`, with the settings indented "
+                "below it."
+            ) from error
+        for settings in versions:
+            missing = [name for name in ("policy", "n_timesteps") if settings.get(name) is None]
             if missing:
                 raise ValueError(f"The entry for {self.env_name.gym_id} in {self.config} lacks {missing[0]}. Add it.")
             for name, value in settings.items():
