@@ -114,16 +114,8 @@ def main():
     version = stable_baselines3.__version__
     folder = MODELS / f"stable_baselines3-{version}"
     if not folder.is_dir():
-        download = [
-            "download",
-            "--no-deps",
-            "--no-binary",
-            "stable-baselines3",
-            "-d",
-            MODELS,
-            f"stable-baselines3=={version}",
-        ]
-        subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+        download = f"download --no-deps --no-binary stable-baselines3 stable-baselines3=={version}".split()
+        subprocess.run([sys.executable, "-m", "pip", *download, "-d", MODELS], check=True)
         with tarfile.open(f"{folder}.tar.gz") as archive:
             archive.extractall(MODELS, [member for member in archive if "/tests/" in member.name], filter="data")
     (folder / "pytest.ini").write_text("[pytest]\nfilterwarnings = ignore\n")

@@ -32,9 +32,7 @@ def race(racers_by_env):
         for label, results in racers.items():
             curves = [np.transpose(result["curve"]) for result in results]
             seconds = np.geomspace(max(c[1, 0] for c in curves), max(c[1, -1] for c in curves), 80)
-            returns = np.array(
-                [np.interp(seconds, curve[1], curve[2]) for curve in curves]
-            )  # a finished run stays level
+            returns = np.array([np.interp(seconds, c[1], c[2]) for c in curves])  # a finished run stays level
             label = label if label in COLOURS else STACKED
             (lines[label],) = axes.plot(seconds, np.median(returns, 0), color=COLOURS.get(label, "C1"))
             axes.fill_between(

@@ -50,14 +50,8 @@ def zoo():
     rows = []
     for env, (goal, _, published) in suites.ZOO.items():
         results = runs.select("zoo", "NeuroFlow", env)
-        rows.append(
-            [
-                _name(env),
-                *_against(results, goal),
-                (results and _number(median(r["seconds"] for r in results))) or "",
-                published,
-            ]
-        )
+        seconds = _number(median(result["seconds"] for result in results)) if results else ""
+        rows.append([_name(env), *_against(results, goal), seconds, published])
     return _table([*_AGAINST, "Seconds", "Published"], rows)
 
 
@@ -80,15 +74,8 @@ def race():
         rival = min((seconds for label, (seconds, _) in times.items() if "NeuroFlow" not in label), default=inf)
         for label, (seconds, each) in times.items():
             sooner = f"**{rival / seconds:.1f}x**" if "NeuroFlow" in label and max(rival, seconds) < inf else ""
-            rows.append(
-                [
-                    f"{_name(env)} ({goal})",
-                    label,
-                    f"{seconds:.1f}" if seconds < inf else "never",
-                    sooner,
-                    ", ".join(each),
-                ]
-            )
+            middle = f"{seconds:.1f}" if seconds < inf else "never"
+            rows.append([f"{_name(env)} ({goal})", label, middle, sooner, ", ".join(each)])
     return _table(["Task (return)", "Algorithm", "Median seconds", "Sooner than the best rival", "Each seed"], rows)
 
 

@@ -104,16 +104,8 @@ def features():
         settings = defaults(steps, train_freq=10) | changes
         return (Run(label, env, seed, settings=settings) for seed in seeds)
 
-    yield from runs(
-        "images",
-        "ImageRecall-v0",
-        [0],
-        1500,
-        policy="CnnLiquidPolicy",
-        learning_starts=500,
-        sequence_length=8,
-        batch_size=64,
-    )
+    images = dict(policy="CnnLiquidPolicy", learning_starts=500, sequence_length=8, batch_size=64)
+    yield from runs("images", "ImageRecall-v0", [0], 1500, **images)
     yield from runs("Dict", "DictRecall-v0", [0], 4000, policy="MultiInputLiquidPolicy")
     yield from runs("MultiDiscrete", "MultiDiscreteRecall-v0", [0], 8000)
     yield from runs("masks", "MaskedRecall-v0", [0], 5000)

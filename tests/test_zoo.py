@@ -66,15 +66,7 @@ def test_two_processes_share_one_study_through_train_py():
     arguments = (
         "--algo neuroflow --env Pendulum-v1 -conf config.yml -optimize --n-trials 2 --no-optim-plots --eval-episodes 1"
     )
-    command = [
-        sys.executable,
-        ROOT / "train.py",
-        *arguments.split(),
-        "--storage",
-        "study.log",
-        "--study-name",
-        "shared",
-    ]
+    command = [sys.executable, ROOT / "train.py", *arguments.split(), "--storage=study.log", "--study-name=shared"]
     assert [process.wait() for process in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
     storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("study.log"))
     trials = optuna.load_study(study_name="shared", storage=storage).trials

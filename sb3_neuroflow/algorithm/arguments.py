@@ -22,15 +22,7 @@ MAX_BATCH = 1_000_000
 SLOWEST_TARGET = 10_000  # updates that the target critics may take to follow the critics
 _EXPLORATION = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
 _GSDE = "NeuroFlow has no gSDE. Drop {}; for smooth exploration, pass an OrnsteinUhlenbeckActionNoise as action_noise."
-_SET_BY_THE_MODEL = {
-    "self",
-    "observation_space",
-    "action_space",
-    "lr_schedule",
-    "elapsed_time",
-    "uses_masks",
-    "has_cost",
-}
+_SET_BY_THE_MODEL = {"observation_space", "action_space", "lr_schedule", "elapsed_time", "uses_masks", "has_cost"}
 
 
 def check_names(given: Iterable[str], constructor: Any) -> None:
@@ -119,7 +111,7 @@ def policy_arguments(model: Any) -> dict[str, Any]:
     if gsde := [name for name in given if name in ("use_sde", "use_expln", "clip_mean")]:
         raise ValueError(_GSDE.format(f"{', '.join(gsde)} from policy_kwargs"))
     if model.policy_class.__init__ is MlpLiquidPolicy.__init__:
-        known = inspect.signature(MlpLiquidPolicy.__init__).parameters.keys() - _SET_BY_THE_MODEL
+        known = inspect.signature(MlpLiquidPolicy.__init__).parameters.keys() - _SET_BY_THE_MODEL - {"self"}
         checks.known_names("policy_kwargs", given, known)
     return given
 

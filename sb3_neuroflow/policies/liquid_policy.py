@@ -86,10 +86,8 @@ class MlpLiquidPolicy(BasePolicy):
         names = list(inspect.signature(MlpLiquidPolicy.__init__).parameters)[1:]
         self._arguments = {name: given[name] for name in names} | {"lr_schedule": self._dummy_schedule}
         if optimizer_class is None:
-            optimizer_class, optimizer_kwargs = (
-                th.optim.AdamW,
-                {"weight_decay": WEIGHT_DECAY} | (optimizer_kwargs or {}),
-            )
+            optimizer_class = th.optim.AdamW
+            optimizer_kwargs = {"weight_decay": WEIGHT_DECAY} | (optimizer_kwargs or {})
         super().__init__(
             observation_space,
             action_space,

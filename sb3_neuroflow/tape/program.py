@@ -38,9 +38,8 @@ def _loops(tensors: Sequence[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
 class Program:
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
-        self.temporaries: list[
-            Tensor
-        ] = []  # their memory is the tape's to lay out; it holds floats, whatever their type
+        # Their memory is the tape's to lay out. It holds floats, whatever their type.
+        self.temporaries: list[Tensor] = []
 
     def new(self, shape: Sequence[int]) -> Tensor:
         self.temporaries.append(th.empty(tuple(shape)))

@@ -35,29 +35,9 @@ def train_seed(job: Job, seed: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, f"config{job.config_suffix}")
         config.write_bytes(job.config)
-        command = [
-            sys.executable,
-            "-m",
-            "sb3_neuroflow",
-            "train",
-            "--algo",
-            zoo.ALGO,
-            "--verbose",
-            "0",
-            *job.zoo_arguments,
-        ]
-        command += [
-            "--env",
-            job.env,
-            "--seed",
-            str(seed),
-            "--num-threads",
-            "1",
-            "-f",
-            folder,
-            "--conf-file",
-            str(config),
-        ]
+        command = [sys.executable, "-m", "sb3_neuroflow", "train", "--algo", zoo.ALGO, "--verbose", "0"]
+        command += [*job.zoo_arguments, "--env", job.env, "--seed", str(seed), "--num-threads", "1"]
+        command += ["-f", folder, "--conf-file", str(config)]
         done = subprocess.run(
             command, env=os.environ | _ONE_THREAD, capture_output=True, text=True, errors="replace", check=False
         )

@@ -1,9 +1,29 @@
-"""Timing calls against each other."""
+"""Building the contestants, and timing calls against each other."""
 
+import os
 import statistics
 import time
 
 import numpy as np
+from stable_baselines3 import SAC
+
+from sb3_neuroflow import NeuroFlow
+
+ENV = "Pendulum-v1"
+ALL_CORES = os.sched_getaffinity(0)
+
+
+def ours(env=ENV, policy="MlpPolicy", **options):
+    return NeuroFlow(policy, env, **dict(seed=0, device="cpu", compile=False) | options)
+
+
+def sac(env=ENV, policy="MlpPolicy", algorithm=SAC, **options):
+    return algorithm(policy, env, **dict(seed=0, device="cpu", buffer_size=10_000) | options)
+
+
+def versus(measure, our_seconds, peer, peer_seconds, unit=1e3):
+    times = dict(ours=our_seconds * unit, theirs=peer_seconds * unit, unit={1: "s", 1e3: "ms", 1e6: "us"}[unit])
+    return dict(measure=measure, peer=peer, **times, ratio=peer_seconds / our_seconds)
 
 
 def seconds_per_call(calls, rounds=7, seconds=0.15):

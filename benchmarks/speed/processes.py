@@ -1,0 +1,66 @@
+"""What only shows between processes: start-up, threads and workers."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+from benchmarks.speed.timing import ALL_CORES, seconds_per_call, versus
+
+
+def _start(*arguments, **options):
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    options |= dict(env=environment, preexec_fn=lambda: os.sched_setaffinity(0, ALL_CORES), text=True)
+    return subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **options)
+
+
+def _finish(process):
+    output = process.communicate()[0]
+    if process.returncode:
+        raise RuntimeError(f"{process.args} failed")
+    return output
+
+
+def start_up():
+    commands = {
+        "import": ["-c", "from sb3_neuroflow import NeuroFlow, Ensemble"],
+        "sb3": ["-c", "import stable_baselines3"],
+        "help": ["-m", "sb3_neuroflow", "--help"],
+    }
+    times = seconds_per_call({name: lambda c=c: _finish(_start(*c)) for name, c in commands.items()}, 5, 0)
+    yield versus("import NeuroFlow and Ensemble", times["import"], "import stable_baselines3", times["sb3"], 1)
+    yield versus("neuroflow --help", times["help"], "import stable_baselines3", times["sb3"], 1)
+
+
+_TIMED_RUN = """
+import sys, time, torch
+from sb3_neuroflow import NeuroFlow
+if sys.argv[1] == "one":
+    torch.set_num_threads(1)
+model = NeuroFlow("MlpPolicy", "Pendulum-v1", device="cpu").learn(1100)
+started = time.perf_counter()
+model.learn(2000, reset_num_timesteps=False)
+print((time.perf_counter() - started) / 2000)
+"""
+
+
+def threads():
+    def timed(mode, runs):
+        return np.mean([float(_finish(process)) for process in [_start("-c", _TIMED_RUN, mode) for _ in range(runs)]])
+
+    one, default, pair = np.median([[timed("one", 1), timed("default", 1), timed("default", 2)] for _ in range(3)], 0)
+    yield versus("learn() per step, torch's default threads", default, "one thread", one)
+    yield versus("learn() per step, two runs side by side", pair, "one run", default)
+
+
+def workers(task="PendulumNoVel-v1"):
+    times = {}
+    for count in (1, 2):
+        with tempfile.TemporaryDirectory() as folder:
+            started = time.perf_counter()
+            _finish(_start(*f"-m sb3_neuroflow train-ensemble --env {task} --members 4 -j {count} -o".split(), folder))
+            times[count] = time.perf_counter() - started
+    yield versus("train-ensemble, 4 members, 2 workers", times[2], "1 worker", times[1], 1)

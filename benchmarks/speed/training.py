@@ -1,0 +1,154 @@
+"""Learning, at usual and unusual sizes."""
+
+import importlib.util
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.env_util import make_vec_env
+
+from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
+from benchmarks.tasks import Recall
+from sb3_neuroflow.tape import machine
+
+
+def _velora_stepper(steps):
+    """The inner loop of Velora's ``train``, without its database and printing."""
+    from velora.models import NeuroFlowCT
+
+    agent = NeuroFlowCT(ENV, 20, 128, seed=0)
+    agent.buffer.warm(agent, 512, 8)
+
+    def call():
+        state, hidden = agent.env.reset()[0], None
+        for _ in range(steps):
+            action, hidden = agent.predict(state, hidden, train_mode=True)
+            next_state, reward, *_ = agent.env.step(action)
+            agent.buffer.add(state, action, reward, next_state, False, hidden)
+            agent._train_step(256)
+            state = next_state
+
+    return call
+
+
+def learn():
+    calls = {
+        "default (the tape)": stepper(ours(), 100),
+        "compile=True": stepper(ours(compile=True), 100),
+        "SB3 SAC": stepper(sac(), 100),
+    }
+    if importlib.util.find_spec("sbx"):
+        calls["SBX SAC"] = stepper(sac(algorithm=importlib.import_module("sbx").SAC), 100)
+    if importlib.util.find_spec("velora"):
+        calls["Velora"] = _velora_stepper(100)
+    times = {name: value / 100 for name, value in seconds_per_call(calls, rounds=5, seconds=0.5).items()}
+    for mode in list(times)[:2]:
+        yield from (versus(f"learn() per step, {mode}", times[mode], peer, times[peer]) for peer in list(times)[2:])
+
+
+def _flops(model):
+    """Of the matrix products on the update's tape, the recurrent ones included."""
+    rows = next(iter(model.trainer._runners.values())).engine._rows
+    products = rows[rows[:, 0] == machine.MATMUL][:, 1:4].prod(1).sum()
+    scans = rows[rows[:, 0] >= machine.SCAN]
+    return 2 * int(products + (scans[:, 5] * scans[:, 6] * scans[:, 10] * scans[:, 11]).sum())
+
+
+def _floor(model):
+    """The seconds that the update's products would take at torch's speed on large matrices."""
+    matrix = th.randn(512, 512)
+    return _flops(model) / (2 * 512**3) * seconds_per_call({"": lambda: matrix @ matrix}, 3, 0.05)[""]
+
+
+def sizes():
+    wide = gym.wrappers.TransformAction(gym.make(ENV), lambda action: action[:1] / 9.0, spaces.MultiDiscrete([10] * 8))
+    cases = {
+        "default": {},
+        "Discrete actions": dict(env="CartPole-v1"),
+        "MultiDiscrete, 8 x 10": dict(env=wide),
+        "Dict observations": dict(env=Recall(form="dict"), policy="MultiInputPolicy"),
+        "Humanoid": dict(env="Humanoid-v5"),
+        "windows of 4": dict(sequence_length=4),
+        "windows of 256": dict(sequence_length=256),
+        "batch of 32": dict(batch_size=32),
+        "batch of 4,096": dict(batch_size=4096),
+        "512 neurons": dict(policy_kwargs=dict(actor_neurons=512, critic_neurons=512)),
+        "cost limit": dict(env="Spend-v0", cost_limit=5),
+    }
+    for name, options in cases.items():
+        model = ours(**options).learn(1002)
+        update = seconds_per_call({"": lambda model=model: model.train(5)}, 5, 0.1)[""] / 5
+        yield versus(f"update, {name} ({_flops(model) / 1e6:.0f} MFLOP)", update, "matrix-speed floor", _floor(model))
+    pictures = [Recall(form="image"), "CnnPolicy"]
+    models = {"ours": ours(*pictures, learning_starts=300), "DQN": sac(*pictures, DQN, batch_size=256, train_freq=1)}
+    times = seconds_per_call({name: stepper(model, 3) for name, model in models.items()}, 3)
+    yield versus("learn() per step, 36 x 36 images", times["ours"] / 3, "SB3 DQN, batch 256", times["DQN"] / 3)
+
+
+def collect():
+    for envs in (1, 64):
+        options = dict(learning_starts=0, gradient_steps=0)
+        times = seconds_per_call({make: stepper(make(make_vec_env(ENV, envs), **options), 640) for make in (ours, sac)})
+        yield versus(f"collection per step, {envs} envs", times[ours] / 640, "SB3 SAC", times[sac] / 640, 1e6)
+
+
+def _filled(make, **options):
+    """A model whose buffer holds a million steps of random Pendulum-like data."""
+    model, rng = make(make_vec_env(ENV, 1), buffer_size=1_000_000, **options), np.random.default_rng(0)
+    buffer = model.replay_buffer
+    if make is sac:
+        buffer.observations[:] = buffer.next_observations[:] = 1
+        buffer.full = True
+        return model
+    buffer.adapt(1000, buffer.capacity)
+    observation = rng.random((1000, 3), dtype=np.float32)
+    for t in range(1000):
+        following = rng.random((1000, 3), dtype=np.float32)
+        buffer.add(
+            observation, following, following[:, :1], following[:, 1], np.full(1000, t % 200 == 199), [{}] * 1000
+        )
+        observation = following
+    return model
+
+
+def million_steps():
+    before = psutil.Process().memory_info().rss
+    uniform = _filled(ours)
+    uniform.replay_buffer.states[:] = 1  # so that every page counts
+    megabytes = (psutil.Process().memory_info().rss - before) / 1e6
+    yield dict(measure="memory of a million Pendulum steps", ours=megabytes, unit="MB")
+    times = seconds_per_call(
+        {"uniform": stepper(uniform, 100), "prioritised": stepper(_filled(ours, prioritized_replay=True), 100)}, 15
+    )
+    yield versus(
+        "learn() per step, prioritised, a million stored", times["prioritised"] / 100, "uniform", times["uniform"] / 100
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        models = {"ours": uniform, "peer": _filled(sac)}
+        for verb in ("save", "load"):
+            calls = {
+                name: lambda m=m, name=name, verb=verb: getattr(m, f"{verb}_replay_buffer")(f"{folder}/{name}")
+                for name, m in models.items()
+            }
+            times = seconds_per_call(calls, 3)
+            size = Path(folder, "ours.pkl").stat().st_size / Path(folder, "peer.pkl").stat().st_size
+            measure = f"{verb} a million steps ({size:.1f} times the bytes)"
+            yield versus(measure, times["ours"], "SB3 SAC", times["peer"], 1)
+
+
+def long_run():
+    """Ten times the buffer's capacity."""
+    model, laps = ours(buffer_size=2000), []
+    for _ in range(10):
+        started = time.perf_counter()
+        model.learn(2000, reset_num_timesteps=False)
+        laps.append((time.perf_counter() - started, psutil.Process().memory_info().rss))
+    (early, early_memory), (late, late_memory) = np.median(laps[1:4], 0), np.median(laps[7:], 0)
+    yield versus("learn() per step, laps 8 to 10 of the buffer", late / 2000, "laps 2 to 4", early / 2000)
+    yield dict(measure="memory growth between those laps", ours=(late_memory - early_memory) / 1e6, unit="MB")
