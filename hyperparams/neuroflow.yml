@@ -50,19 +50,26 @@ PendulumNoVel-v1:
   n_timesteps: 10000
   sequence_length: 8
 
-Acrobot-v1: &sparse
+# Bursts keep looking for the goal in the seeds whose warm-up missed it.
+MountainCar-v0: &sparse
   <<: *small
-  n_timesteps: 32000
+  n_timesteps: 48000
   n_envs: 4
-  learning_starts: 1000
+  learning_starts: 10000
   learning_rate: lin_2e-3
   tau: 0.02
   n_steps: 6
+  burst_probability: 0.02
 
-MountainCar-v0:
+Acrobot-v1:
   <<: *sparse
   n_timesteps: 40000
-  learning_starts: 4000
+  learning_starts: 2000
+  tau: 0.03
+  batch_size: 256
+  n_steps: 3
+  burst_probability: 0.002
+  policy_kwargs: {critic_neurons: 20, sparsity: 0}
 
 # The long warm-up finds the goal a few times; the fixed temperature keeps the policy from settling for standing still.
 MountainCarContinuousNoVel-v0:

@@ -37,7 +37,8 @@ def main():
     for name in parser.parse_args().sections or SECTIONS:
         with threadpool_limits(1), contextlib.redirect_stdout(io.StringIO()):
             rows = [
-                {key: round(x, 3) if isinstance(x, float) else x for key, x in row.items()} for row in SECTIONS[name]()
+                {key: round(float(x), 3) if isinstance(x, float) else x for key, x in row.items()}
+                for row in SECTIONS[name]()
             ]
         print(*rows, sep="\n", flush=True)
         path.write_text(json.dumps((json.loads(path.read_text()) if path.is_file() else {}) | {name: rows}, indent=1))

@@ -18,7 +18,7 @@ def predict():
     for rows in (1, 256):
         observation = np.random.default_rng(0).random((rows, 3), dtype=np.float32)
         times = seconds_per_call({"ours": predictor(model, observation), "peer": predictor(recurrent, observation)})
-        yield versus(f"predict, {rows} observations", times["ours"], "RecurrentPPO", times["peer"], 1e6)
+        yield versus(f"predict, batch of {rows}", times["ours"], "RecurrentPPO", times["peer"], 1e6)
     one, controller = observation[0], model.controller()
     times = seconds_per_call(
         {"ours": lambda: controller.act(one), "peer": lambda: peer.predict(one, deterministic=True)}

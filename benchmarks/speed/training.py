@@ -16,6 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
 from benchmarks.tasks import Recall
 from sb3_neuroflow.tape import machine
+from sb3_neuroflow.tape.recorder import Tape
 
 
 def _velora_stepper(steps):
@@ -26,10 +27,10 @@ def _velora_stepper(steps):
     agent.buffer.warm(agent, 512, 8)
 
     def call():
-        state, hidden = agent.env.reset()[0], None
+        state, hidden = agent.eval_env.reset()[0], None
         for _ in range(steps):
             action, hidden = agent.predict(state, hidden, train_mode=True)
-            next_state, reward, *_ = agent.env.step(action)
+            next_state, reward, *_ = agent.eval_env.step(action)
             agent.buffer.add(state, action, reward, next_state, False, hidden)
             agent._train_step(256)
             state = next_state
@@ -61,9 +62,11 @@ def _flops(model):
 
 
 def _floor(model):
-    """The seconds that the update's products would take at torch's speed on large matrices."""
-    matrix = th.randn(512, 512)
-    return _flops(model) / (2 * 512**3) * seconds_per_call({"": lambda: matrix @ matrix}, 3, 0.05)[""]
+    """The seconds that the update's products would take at the best speed that any library here reaches."""
+    matrix = th.randn(256, 256)
+    array, tape = matrix.numpy(), Tape(lambda: [matrix @ matrix], [])
+    calls = {"torch": lambda: matrix @ matrix, "NumPy": lambda: array @ array, "ours": tape}
+    return _flops(model) / (2 * 256**3) * min(seconds_per_call(calls, 3, 0.05).values())
 
 
 def sizes():
@@ -79,7 +82,7 @@ def sizes():
         "batch of 32": dict(batch_size=32),
         "batch of 4,096": dict(batch_size=4096),
         "512 neurons": dict(policy_kwargs=dict(actor_neurons=512, critic_neurons=512)),
-        "cost limit": dict(env="Spend-v0", cost_limit=5),
+        "cost limit": dict(env=gym.make("Spend-v0"), cost_limit=5),
     }
     for name, options in cases.items():
         model = ours(**options).learn(1002)
@@ -95,7 +98,7 @@ def collect():
     for envs in (1, 64):
         options = dict(learning_starts=0, gradient_steps=0)
         times = seconds_per_call({make: stepper(make(make_vec_env(ENV, envs), **options), 640) for make in (ours, sac)})
-        yield versus(f"collection per step, {envs} envs", times[ours] / 640, "SB3 SAC", times[sac] / 640, 1e6)
+        yield versus(f"collection per step, n_envs={envs}", times[ours] / 640, "SB3 SAC", times[sac] / 640, 1e6)
 
 
 def _filled(make, **options):

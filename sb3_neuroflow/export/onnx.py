@@ -30,18 +30,12 @@ def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
             opset_version=18,
             verbose=False,
         )
-    graph = program.model_proto
+    proto = program.model_proto
+    graph = proto.graph
     # Stack traces would put the exporting machine's paths into the file.
-    for item in (
-        graph.graph,
-        *graph.graph.node,
-        *graph.graph.value_info,
-        *graph.graph.initializer,
-        *graph.graph.input,
-        *graph.graph.output,
-    ):
+    for item in (graph, *graph.node, *graph.value_info, *graph.initializer, *graph.input, *graph.output):
         item.ClearField("metadata_props")
-    return graph
+    return proto
 
 
 def export_onnx(model: Any, path: str | os.PathLike[str]) -> None:

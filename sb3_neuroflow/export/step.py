@@ -47,9 +47,8 @@ class ExportedStep(nn.Module):
         self.members: Any = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
         self.layout, self.method, self.uses_masks = ensemble.layout, ensemble.method, ensemble.uses_action_masks
         self.register_buffer("weights", th.tensor(ensemble.weights, dtype=th.float32).view(-1, 1, 1))
-        self.widths: list[Any] = [member.policy.actor.n_command for member in ensemble.members] + [
-            ensemble.actions.n_features
-        ]
+        neurons = [member.actor.n_command for member in self.members]
+        self.widths = [*neurons, ensemble.actions.n_features]
         self.requires_grad_(False).eval()
 
     def example_inputs(self, batch: int) -> dict[str, Tensor]:
@@ -73,12 +72,8 @@ class ExportedStep(nn.Module):
         outputs, memories = [output for output, _ in steps], [memory for _, memory in steps]
         actions = self.members[0].actions
         stored = [actions.choose(output, None, masks) for output in outputs]
-        chosen = (
-            stored[0]
-            if len(stored) == 1
-            else actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
-        )
-        action = actions.to_env(chosen)
-        return action.float() if action.is_floating_point() else action, th.cat(
-            (*memories, actions.features(chosen)), 1
-        )
+        chosen = stored[0]
+        if len(stored) > 1:
+            chosen = actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
+        action, next_state = actions.to_env(chosen), th.cat((*memories, actions.features(chosen)), 1)
+        return action.float() if action.is_floating_point() else action, next_state

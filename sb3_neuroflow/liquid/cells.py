@@ -18,11 +18,11 @@ def liquid_step(gates: Array, state: Array, elapsed: Array | None) -> Array:
     h' = k h + (1 - k) sigmoid(gate) tanh(value),  k = sigmoid(rate) ** elapsed = exp(-elapsed / tau)
     """
     xp, n = ops(gates), state.shape[-1]
-    squashed = xp.sigmoid(gates[..., : 2 * n])
+    squashed = xp.sigmoid(gates)  # of all three, since in the C export a slice is a copy on the stack
     kept = squashed[..., :n]
     if elapsed is not None:
         kept = xp.where(elapsed == 1, kept, xp.exp(elapsed * xp.log_sigmoid(gates[..., :n])))
-    target = squashed[..., n:] * xp.tanh(gates[..., 2 * n :])
+    target = squashed[..., n : 2 * n] * xp.tanh(gates[..., 2 * n :])
     return target + kept * (state - target)
 
 
