@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
@@ -49,7 +50,6 @@ def seconds_until_held(curve: list[list[float]], target: float) -> float | None:
 
 
 def _train(run: Run, folder: str) -> dict[str, Any]:
-    import numpy as np
     import torch as th
     import yaml
     from rl_zoo3.exp_manager import ExperimentManager
@@ -97,7 +97,7 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
     result["return"] = round(final.mean, 3)
     if final.costs is not None:
         sampled = evaluate(env, run.episodes, deterministic=False)
-        result |= dict(cost=round(np.mean(final.costs), 3), sampled_cost=round(np.mean(sampled.costs), 3))
+        result |= dict(cost=round(fmean(final.costs), 3), sampled_cost=round(fmean(sampled.costs), 3))
     if run.algo == zoo.ALGO:
         model.save(run.checkpoint)
     return result

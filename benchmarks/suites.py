@@ -78,14 +78,14 @@ def _zoo_entry(algo, env):
 
 def rivals():
     """Each stops once its score has held, or at its time limit. Where the zoo has no entry, a sibling env's serves."""
-    stacked = dict(frame_stack=4)
+    stacked, one_hot = dict(frame_stack=4), dict(env_wrapper="gymnasium.wrappers.FlattenObservation")
     for label, algo, env, settings, every, limit in [
         ("RecurrentPPO", "ppo_lstm", "PendulumNoVel-v1", _zoo_entry("ppo_lstm", "PendulumNoVel-v1"), 4096, 150),
         ("RecurrentPPO", "ppo_lstm", "CartPoleNoVel-v1", _zoo_entry("ppo_lstm", "CartPoleNoVel-v1"), 1024, 150),
-        ("RecurrentPPO", "ppo_lstm", REPEAT_FIRST, _zoo_entry("ppo_lstm", "CartPoleNoVel-v1"), 1024, 60),
+        ("RecurrentPPO", "ppo_lstm", REPEAT_FIRST, _zoo_entry("ppo_lstm", "CartPoleNoVel-v1") | one_hot, 1024, 60),
         ("SAC, 4 frames", "sac", "PendulumNoVel-v1", _zoo_entry("sac", "Pendulum-v1") | stacked, 250, 150),
         ("DQN, 4 frames", "dqn", "CartPoleNoVel-v1", _zoo_entry("dqn", "CartPole-v1") | stacked, 1024, 150),
-        ("DQN, 4 frames", "dqn", REPEAT_FIRST, _zoo_entry("dqn", "CartPole-v1") | stacked, 1024, 60),
+        ("DQN, 4 frames", "dqn", REPEAT_FIRST, _zoo_entry("dqn", "CartPole-v1") | stacked | one_hot, 1024, 60),
         ("SAC", "sac", "Pendulum-v1", _zoo_entry("sac", "Pendulum-v1"), 250, 150),
         ("DQN", "dqn", "CartPole-v1", _zoo_entry("dqn", "CartPole-v1"), 512, 150),
     ]:
@@ -116,7 +116,7 @@ def features():
     for label, entry in (("time in the cell", -1), ("time as an input", None)):
         yield from runs(label, "IrregularPendulum-v0", FIVE, 8000, elapsed_time=entry)
     for label, flag in (("uniform", False), ("prioritised", True)):
-        yield from runs(label, "FrozenLake-v1", FIVE, 8000, prioritized_replay=flag, batch_size=128, sequence_length=8)
+        yield from runs(label, "FrozenLake-v1", FIVE, 24_000, prioritized_replay=flag, batch_size=128, sequence_length=8)
 
 
 SUITES = {"core": core, "zoo": zoo, "features": features}
