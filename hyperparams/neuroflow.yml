@@ -122,9 +122,10 @@ LunarLanderContinuousNoVel-v3:
 HalfCheetah-v5: &mujoco
   policy: MlpLiquidPolicy
   n_timesteps: !!float 1e5
-  n_envs: 4
-  train_freq: 4
-  learning_starts: 3000
+  n_envs: 8
+  train_freq: 2
+  learning_starts: 6000
+  target_entropy: -3
   learning_rate: lin_3e-3
   gamma: 0.98
   tau: 0.02
@@ -133,6 +134,8 @@ HalfCheetah-v5: &mujoco
 
 Hopper-v5:
   <<: *mujoco
+  n_envs: 4
+  train_freq: 4
   gradient_steps: 32
   learning_starts: 1000
   gamma: 0.99
