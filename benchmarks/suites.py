@@ -116,7 +116,9 @@ def features():
     for label, entry in (("time in the cell", -1), ("time as an input", None)):
         yield from runs(label, "IrregularPendulum-v0", FIVE, 8000, elapsed_time=entry)
     for label, flag in (("uniform", False), ("prioritised", True)):
-        yield from runs(label, "FrozenLake-v1", FIVE, 24_000, prioritized_replay=flag, batch_size=128, sequence_length=8)
+        yield from runs(
+            label, "FrozenLake-v1", FIVE, 24_000, prioritized_replay=flag, batch_size=128, sequence_length=8
+        )
 
 
 SUITES = {"core": core, "zoo": zoo, "features": features}
