@@ -47,7 +47,7 @@ class ExportedStep(nn.Module):
         self.members: Any = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
         self.layout, self.method, self.uses_masks = ensemble.layout, ensemble.method, ensemble.uses_action_masks
         self.register_buffer("weights", th.tensor(ensemble.weights, dtype=th.float32).view(-1, 1, 1))
-        neurons = [member.actor.n_command for member in self.members]
+        neurons: list[Any] = [member.policy.actor.n_command for member in ensemble.members]
         self.widths = [*neurons, ensemble.actions.n_features]
         self.requires_grad_(False).eval()
 
