@@ -56,11 +56,11 @@ def threads():
     yield versus("learn() per step, two runs side by side", pair, "one run", default)
 
 
-def workers(task="PendulumNoVel-v1"):
-    times = {}
+def workers():
+    command, times = "-m sb3_neuroflow train-ensemble --env PendulumNoVel-v1 --members 4", {}
     for count in (1, 2):
         with tempfile.TemporaryDirectory() as folder:
             started = time.perf_counter()
-            _finish(_start(*f"-m sb3_neuroflow train-ensemble --env {task} --members 4 -j {count} -o".split(), folder))
+            _finish(_start(*command.split(), "-j", str(count), "-o", folder))
             times[count] = time.perf_counter() - started
     yield versus("train-ensemble, 4 members, 2 workers", times[2], "1 worker", times[1], 1)
