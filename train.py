@@ -1,9 +1,8 @@
 """The zoo's train script, with ``--algo neuroflow`` added."""
 
-from rl_zoo3.train import train
+import sys
 
-import sb3_neuroflow.zoo
+from sb3_neuroflow.cli import main
 
 if __name__ == "__main__":
-    sb3_neuroflow.zoo.register()
-    train()
+    main(["train", *sys.argv[1:]])

@@ -6,7 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks import report, runs, suites
 from sb3_neuroflow import Ensemble, zoo
-from sb3_neuroflow.scoring import score
+from sb3_neuroflow.evaluation import score
 
 EPISODES, NOISE = 50, 0.1  # the noise is a share of each entry's standard deviation in training
 

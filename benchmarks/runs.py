@@ -57,7 +57,7 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
 
     import benchmarks.tasks  # noqa: F401
     from sb3_neuroflow import zoo
-    from sb3_neuroflow.scoring import score
+    from sb3_neuroflow.evaluation import score
 
     th.set_num_threads(1)
     zoo.register()

@@ -1,23 +1,23 @@
 """Reinforcement learning with memory for Stable-Baselines3."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
-    from sb3_neuroflow.controller import Controller
+    from sb3_neuroflow.acting.controller import Controller
     from sb3_neuroflow.ensemble import Ensemble
-    from sb3_neuroflow.policies import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy
+    from sb3_neuroflow.networks.policy import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy
+    from sb3_neuroflow.neuroflow import NeuroFlow
 
 __all__ = ["CnnLiquidPolicy", "Controller", "Ensemble", "MlpLiquidPolicy", "MultiInputLiquidPolicy", "NeuroFlow"]
 
-_HOMES = {"NeuroFlow": "algorithm.neuroflow", "Controller": "controller", "Ensemble": "ensemble"}
+_HOMES = {"NeuroFlow": "neuroflow", "Controller": "acting.controller", "Ensemble": "ensemble"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Import on first use, so that ``neuroflow --help`` does not wait for torch."""
-    if name in ("evaluation", "export", "inspection", "zoo"):
+    if name in ("evaluation", "export", "inspection", "replay", "zoo"):
         return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'policies')}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'networks.policy')}"), name)

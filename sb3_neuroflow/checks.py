@@ -3,7 +3,9 @@
 import difflib
 import math
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
@@ -19,7 +21,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     return result
 
 
-def count(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
+def count(name: str, value: object, low: int = 0, high: float = math.inf) -> int:
     """A whole number, which may be written as ``1e5``."""
     result = number(name, value, low, high)
     if not result.is_integer():
@@ -27,7 +29,7 @@ def count(name: str, value: Any, low: int = 0, high: float = math.inf) -> int:
     return int(result)
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+def one_of(name: str, value: _T, choices: Collection[object]) -> _T:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
     return value

@@ -1,32 +1,42 @@
-"""SB3's evaluation, extended to action masks and costs. Without those, SB3's own works as it is."""
+"""Scoring models: SB3's evaluation extended to action masks and costs, and scores on seeded episodes."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
+import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import callbacks, evaluation
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_neuroflow.spaces.envs import action_masks, has_action_masks
+
+MAX_EPISODE_STEPS = 100_000
 
 
 class WithMasks:
     """A model or an ensemble whose ``predict`` fetches the legal actions from ``env``."""
 
-    def __init__(self, model: Any, env: VecEnv) -> None:
+    def __init__(self, model: PolicyPredictor, env: VecEnv) -> None:
         self._model, self._env = model, env
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
-    def predict(self, observation: Any, *args: Any, **kwargs: Any) -> Any:
-        masks = np.stack(self._env.env_method("action_masks"))
-        return self._model.predict(observation, *args, action_masks=masks, **kwargs)
+    def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        kwargs["action_masks"] = action_masks(self._env)
+        return self._model.predict(*args, **kwargs)
 
 
-def with_masks(model: Any, env: VecEnv) -> Any:
+def with_masks(model: PolicyPredictor, env: VecEnv) -> PolicyPredictor:
     """``model``, given the env's masks if there are any and it is one of ours."""
-    return WithMasks(model, env) if hasattr(model, "uses_action_masks") and env.has_attr("action_masks") else model
+    return WithMasks(model, env) if hasattr(model, "uses_action_masks") and has_action_masks(env) else model
 
 
-def evaluate_policy(model: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
+def evaluate_policy(
+    model: PolicyPredictor, env: gym.Env | VecEnv, *args: Any, **kwargs: Any
+) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, keeping both the recurrent state and the env's action masks."""
     vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
     return evaluation.evaluate_policy(with_masks(model, vec_env), vec_env, *args, **kwargs)
@@ -46,7 +56,7 @@ class EvalCallback(callbacks.EvalCallback):
             return True
         model, self._best_before = self.model, self.best_mean_reward
         self._running_costs, self._episode_costs = np.zeros(self.eval_env.num_envs), list[float]()
-        self.model = with_masks(model, self.eval_env)
+        self.model = cast(BaseAlgorithm, with_masks(model, self.eval_env))
         try:
             return super()._on_step()
         finally:
@@ -78,7 +88,7 @@ class StopTrainingOnRewardAndCost(callbacks.BaseCallback):
     >>> EvalCallback(eval_env, callback_after_eval=StopTrainingOnRewardAndCost(200))
     """
 
-    parent: Any
+    parent: EvalCallback
 
     def __init__(self, reward_threshold: float, verbose: int = 0) -> None:
         super().__init__(verbose)
@@ -99,3 +109,43 @@ class StopTrainingOnRewardAndCost(callbacks.BaseCallback):
         if reached and self.verbose:
             print(f"Stopping training: the return is {reward:.2f} at a cost of {cost:.2f}")
         return not reached
+
+
+@dataclass
+class Score:
+    returns: list[float]
+    lengths: list[int]
+    costs: list[float] | None  # None if the env reports none
+
+    @property
+    def mean(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def margin(self) -> float | None:
+        """Half the width of the mean's 95% confidence interval (Student's t), given two episodes or more."""
+        from scipy import stats  # slow to import
+
+        n = len(self.returns)
+        return float(stats.t.ppf(0.975, n - 1) * np.std(self.returns, ddof=1) / np.sqrt(n)) if n > 1 else None
+
+
+def score(agent: PolicyPredictor, env: VecEnv, episodes: int, seed: int, deterministic: bool = True) -> Score:
+    """Play episodes with the seeds ``seed``, ``seed + 1``, and so on. ``agent`` has SB3's ``predict``."""
+    agent, totals, has_cost = with_masks(agent, env), [], False
+    for first in range(0, episodes, env.num_envs):
+        env.seed(seed + first)
+        observation: Any = env.reset()
+        state, starts = None, np.ones(env.num_envs, dtype=bool)
+        running, total = np.arange(env.num_envs) < episodes - first, np.zeros((env.num_envs, 3))
+        while running.any():
+            if total[:, 1].max() >= MAX_EPISODE_STEPS:
+                raise ValueError(f"An episode has not ended after {MAX_EPISODE_STEPS} steps. Give the env a TimeLimit.")
+            action, state = agent.predict(observation, state=state, episode_start=starts, deterministic=deterministic)
+            observation, rewards, starts, infos = env.step(action)
+            has_cost = has_cost or any("cost" in info for info in infos)
+            total[running] += np.c_[rewards, running, [info.get("cost", 0.0) for info in infos]][running]
+            running &= ~starts
+        totals.append(total[: episodes - first])
+    returns, lengths, costs = np.concatenate(totals).T
+    return Score(returns.tolist(), lengths.astype(int).tolist(), costs.tolist() if has_cost else None)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -17,3 +18,10 @@ def in_a_scratch_folder(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     # Child processes must find benchmarks.tasks too.
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
+
+
+@pytest.fixture
+def package(tmp_path, request):
+    """A copy of the package that a test may alter."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    return shutil.copytree(request.config.rootpath / "sb3_neuroflow", tmp_path / "sb3_neuroflow", ignore=ignore)

@@ -1,8 +1,12 @@
 import copy
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -88,7 +92,7 @@ def assert_windows_are_true(buffer, length=12):
     starts_afresh = (windows.has_past == 0) & (windows.is_step == 1)
     assert (seen[starts_afresh][:, 2] == 0).all()
     assert (windows.has_past[seen[..., 2] == 0] == 0).all()
-    assert (windows.states[windows.has_past[:1] == 0] == 0).all()
+    assert (windows.memories[windows.has_past[:1] == 0] == 0).all()
     assert (seen[..., 0] == seen[0, :, 0]).all()
 
 
@@ -96,7 +100,7 @@ def stir(model, seed=0):
     """Give an untrained model weights under which actions depend strongly on inputs and memory."""
     generator = th.Generator().manual_seed(seed)
     with th.no_grad():
-        for network in (model.policy.averaged_actor, model.critic):
+        for network in (model.actor, model.critic):
             network.flat += 0.3 * th.randn(network.flat.shape, generator=generator).to(network.flat)
     return model
 
@@ -119,3 +123,27 @@ def assert_same_parameters(first, second, **tolerance):
         key = "state" if "optimizer" in name else None
         pair = [parameters[name][key] if key else parameters[name] for parameters in (first, second)]
         th.testing.assert_close(*pair, **tolerance or dict(rtol=0, atol=0))
+
+
+def trained(make_env, options, **more):
+    model = small(make_env(), learning_starts=60, learning_rate=1e-4, **options, **more)
+    return model.learn(66)
+
+
+def on_tape(model):
+    runners = [*model._learner.engine._runners.values(), model._collector._runner]
+    return all(type(runner._engine._built[0]).__name__ == "Tape" for runner in runners)
+
+
+def assert_equals_plain_torch(model, make_env, options):
+    plain = trained(make_env, options, compile=False)
+    assert not on_tape(plain)
+    assert_same_parameters(model, plain, atol=3e-5, rtol=2e-3)
+    for name, value in plain.logger.name_to_value.items():
+        assert model.logger.name_to_value[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
+
+
+def run_in(package, code, **variables):
+    code = f"import sb3_neuroflow; assert sb3_neuroflow.__file__.startswith({str(package)!r})\n{code}"
+    variables = os.environ | dict(PYTHONPATH=f"{package.parent}{os.pathsep}{ROOT}") | variables
+    return subprocess.run([sys.executable, "-c", code], env=variables, text=True, capture_output=True, check=True)

@@ -20,7 +20,7 @@ from stable_baselines3.common.vec_env import (
 
 from benchmarks.tasks import Recall
 from sb3_neuroflow import NeuroFlow
-from sb3_neuroflow.scoring import score
+from sb3_neuroflow.evaluation import score
 from tests.helpers import Counter, Noise, assert_same_parameters, assert_windows_are_true, observations, small, stir
 
 
@@ -139,10 +139,8 @@ def test_a_cut_joins_no_episodes_and_is_no_terminal_state(cut):
 
 def test_a_real_ctrl_c_waits_for_the_row_to_be_written(monkeypatch):
     model = small(Counter()).learn(25)
-    add = model.replay_buffer.add_checked
-    monkeypatch.setattr(
-        model.replay_buffer, "add_checked", lambda *row: (os.kill(os.getpid(), signal.SIGINT), add(*row))
-    )
+    add = model.replay_buffer.add
+    monkeypatch.setattr(model.replay_buffer, "add", lambda *row: (os.kill(os.getpid(), signal.SIGINT), add(*row)))
     with pytest.raises(KeyboardInterrupt):
         model.learn(10, reset_num_timesteps=False)
     assert model.replay_buffer.size() == model.num_timesteps == 26

@@ -103,7 +103,7 @@ def test_stored_states_are_those_from_before_each_step(burn_in):
         controller.reset(t % 11 == 0)
         controller.act(buffer.observations[t], previous_action=buffer.actions[t - 1])
         if (t + 1) % 11:
-            expected = np.hstack((controller._state[:, : model.actor.n_command], controller._critic_state))
+            expected = model.policy.state_layout.split(controller._state).memories()
             np.testing.assert_allclose(buffer.states[t + 1], expected, atol=1e-5)
     assert not buffer.states[::11].any()
 

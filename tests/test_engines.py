@@ -1,22 +1,19 @@
-"""The tape and the compiler must compute what plain torch does."""
+"""Whole updates on the fast path compute what plain torch does, and whatever cannot run there still trains."""
 
-import os
 import shutil
-import subprocess
-import sys
+import warnings
+from functools import partial
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.tasks import Errand
-from sb3_neuroflow.algorithm import engines
-from sb3_neuroflow.learning.optimizer import Descent
-from sb3_neuroflow.tape.recorder import Tape
-from tests.helpers import LOPSIDED, ROOT, Noise, assert_same_parameters, small
+from sb3_neuroflow._accel import lowering
+from sb3_neuroflow.learning import rule
+from sb3_neuroflow.learning.optimizer import OptimizerStep
+from tests.helpers import IMAGE, LOPSIDED, Noise, assert_equals_plain_torch, on_tape, run_in, small, trained
 
 MIXED = spaces.Dict(a=spaces.Box(-1, 1, (2, 2)), b=spaces.MultiDiscrete([3, 2], start=[-1, 4]), c=spaces.MultiBinary(2))
 EVERYTHING = dict(cost_limit=1, elapsed_time=-1, prioritized_replay=True)
@@ -29,112 +26,146 @@ CASES = {
     "binary": (lambda: Noise(action_space=spaces.MultiBinary(3)), dict(policy_kwargs=dict(net_arch=[], n_critics=1))),
     "everything": (Errand, EVERYTHING),
     "one step": (Noise, dict(sequence_length=1, batch_size=1, max_grad_norm=None, policy_kwargs=dict(net_arch=[17]))),
-    "tanh": (Noise, dict(policy_kwargs=dict(activation_fn=th.nn.Tanh, net_arch=[8, 8]))),
+} | {
+    name: (Noise, dict(policy_kwargs=dict(activation_fn=activation, net_arch=[8, 8])))
+    for name, activation in {
+        "tanh": th.nn.Tanh,
+        "softplus": th.nn.Softplus,
+        "gelu": th.nn.GELU,
+        "in-place relu": partial(th.nn.ReLU, inplace=True),
+        "in-place leaky relu": partial(th.nn.LeakyReLU, inplace=True),
+    }.items()
 }
 
 
-def trained(make_env, options, **more):
-    model = small(make_env(), learning_starts=60, learning_rate=1e-4, **options, **more)
-    return model.learn(66)
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_the_tape_agrees_with_plain_torch(case, monkeypatch):
-    taped = trained(*CASES[case])
-    runners = [*taped.trainer._runners.values(), taped._collector._step]
-    assert all(isinstance(runner.engine, Tape) for runner in runners)
-    monkeypatch.setattr(engines, "taped", lambda *arguments, **_: engines.plain(*arguments))
-    plain = trained(*CASES[case])
-    assert_same_parameters(taped, plain, atol=3e-5, rtol=2e-3)
-    for name, value in plain.logger.name_to_value.items():
-        assert taped.logger.name_to_value[name] == pytest.approx(value, rel=1e-3, abs=1e-5), name
-
-
-@pytest.mark.skipif(not engines.has_compiler(), reason="needs a C++ compiler")
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_the_compiled_update_agrees_and_schedules_do_not_recompile_it(capsys):
-    schedules = EVERYTHING | dict(critic_learning_rate="lin_1e-3", importance_exponent=lambda left: 1 - left / 2)
-    compiled, taped = (trained(Errand, schedules, compile=flag) for flag in (True, False))
-    assert capsys.readouterr().err.count("compiling its update") == 1
-    assert_same_parameters(compiled, taped, atol=3e-5, rtol=2e-3)
-
-
-@given(*[st.sampled_from([1, 3, 16, 35, 130])] * 3, st.booleans(), st.booleans())
-def test_the_tapes_matrix_product_for_any_shape_and_layout(rows, depth, columns, flip_left, flip_right):
-    def product(left, right, bias):
-        return [th.addmm(bias, left.T if flip_left else left, right.T if flip_right else right)]
-
-    shapes = (rows, depth)[:: -1 if flip_left else 1], (depth, columns)[:: -1 if flip_right else 1], (columns,)
-    tape, inputs = Tape(product, [th.zeros(shape) for shape in shapes]), [th.randn(shape) for shape in shapes]
-    np.testing.assert_allclose(tape(*[x.numpy() for x in inputs])[0], product(*inputs)[0], atol=1e-4)
+def test_the_tape_agrees_with_plain_torch(case):
+    taped = trained(*CASES[case], compile=True)
+    assert on_tape(taped)
+    assert_equals_plain_torch(taped, *CASES[case])
 
 
 @pytest.mark.parametrize(("kind", "decay"), [(th.optim.Adam, 0), (th.optim.Adam, 0.1), (th.optim.AdamW, 0.1)])
 def test_our_adam_step_is_torchs(kind, decay):
     ours, theirs = (th.nn.Parameter(th.linspace(-1, 1, 9)) for _ in range(2))
-    descent, reference = Descent(kind([ours], weight_decay=decay)), kind([theirs], lr=0.01, weight_decay=decay)
-    assert descent.traceable
+    options = dict(lr=0.01, weight_decay=decay, betas=(0.8, 0.99))
+    step, reference = OptimizerStep(kind([ours], **options)), kind([theirs], **options)
+    assert step.obstacle is None
     for gradient in th.randn(30, 9):
-        theirs.grad = gradient.clone()
+        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
         reference.step()
         with th.no_grad():
-            descent.apply([gradient], *th.tensor(descent.begin(0.01)))
+            step.apply(th.tensor(1e30), th.tensor(step.begin()))
     th.testing.assert_close(ours, theirs)
 
 
-def test_an_activation_that_the_tape_lacks_runs_on_plain_torch():
-    model = small(Noise(), policy_kwargs=dict(activation_fn=th.nn.GELU)).learn(25)
-    assert model._n_updates == 5
-    assert not isinstance(next(iter(model.trainer._runners.values())).engine, Tape)
+def add_to_the_loss(monkeypatch, extra):
+    stock = rule.critic_loss
+    monkeypatch.setattr(
+        rule, "critic_loss", lambda errors, w: stock(errors, w) + extra(errors[0, 0] * 9).square().mean()
+    )
 
 
 @pytest.mark.parametrize(
-    ("activation", "steps", "mode", "compiler", "compiles"),
+    "extra",
     [
-        (th.nn.GELU, 1e5, "auto", True, True),
-        (th.nn.GELU, 1e4, "auto", True, False),
-        (th.nn.GELU, 1e5, "auto", False, False),
-        (th.nn.GELU, 1e5, False, True, False),
-        (th.nn.ReLU, 1e5, "auto", True, False),
+        lambda x: x * x.long(),
+        lambda x: x * (x.relu().bool() + 0.5),
+        lambda x: x.gather(1, (x[:, :1] > 0).long()),
+        lambda x: th.nn.functional.layer_norm(x, x.shape[1:])[:, 0],
+        lambda x: x.softmax(1)[:, 0],
+        th.nn.functional.silu,
     ],
 )
-def test_auto_compiles_a_long_run_that_the_tape_cannot_take(activation, steps, mode, compiler, compiles, monkeypatch):
-    calls = []
-    monkeypatch.setattr(engines, "has_compiler", lambda: compiler)
-    monkeypatch.setattr(engines, "compiled", lambda *arguments: calls.append(1) or engines.plain(*arguments))
-    model = small(Noise(), compile=mode, policy_kwargs=dict(activation_fn=activation))
-    model.learn(steps, lambda *_: model._n_updates < 2)
-    assert calls == [1] * compiles
+def test_a_loss_with_common_operations_stays_on_the_tape(extra, monkeypatch):
+    add_to_the_loss(monkeypatch, extra)
+    assert_equals_plain_torch(trained(Noise, {}, compile=True), Noise, {})
 
 
-def test_replaced_or_frozen_parameters_are_respected():
-    model = small(Noise()).learn(25)
-    model.policy.load_from_vector(model.policy.parameters_to_vector())  # gives every parameter new storage
-    model.actor.requires_grad_(False)
-    actor, critic = model.actor.flat.clone(), model.critic.flat.clone()
-    model.learn(5)
-    assert th.equal(model.actor.flat, actor)
-    assert not th.equal(model.critic.flat, critic)
+@pytest.mark.parametrize(
+    ("extra", "named"),
+    [
+        (lambda x: x[..., (x[0] > 0).long()], "indexing by values that are computed"),
+        (lambda x: x * x[0, 0].item(), "item"),
+        (lambda x: x * x.tolist()[0][0], "tolist"),
+        (lambda x: x * float(x.detach().numpy().max()), "numpy"),
+        (lambda x: x * (x.long() + 1), "add on torch.int64"),
+        (lambda x: x.double().exp2().float(), "float64"),
+        (th.sin, "the operation sin"),
+    ],
+)
+def test_any_other_loss_goes_to_torch_with_one_warning_that_names_the_operation(extra, named, monkeypatch):
+    add_to_the_loss(monkeypatch, extra)
+    with pytest.warns(UserWarning, match=named) as caught:
+        model = trained(Noise, {})
+    assert_equals_plain_torch(model, Noise, {})
+    with warnings.catch_warnings(action="error"):
+        model.train(1, batch_size=16)
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f"compile=True.*{named}"):
+        trained(Noise, {}, compile=True)
 
 
-def test_a_read_only_install_with_no_compiler_trains(tmp_path):
-    package = shutil.copytree(
-        ROOT / "sb3_neuroflow", tmp_path / "sb3_neuroflow", ignore=shutil.ignore_patterns("__pycache__")
-    )
+def test_a_recording_that_differs_from_torch_is_dropped(monkeypatch):
+    monkeypatch.setitem(lowering.RULES, "tanh_backward", lowering.RULES["sigmoid_backward"])
+    options = dict(policy_kwargs=dict(activation_fn=th.nn.Tanh))
+    with pytest.warns(UserWarning, match="differ from torch's"):
+        model = trained(Noise, options)
+    assert_equals_plain_torch(model, Noise, options)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (dict(env=Noise(IMAGE), policy="CnnPolicy"), "a feature extractor"),
+        (dict(env=Noise(), policy_kwargs=dict(optimizer_class=th.optim.SGD)), "the optimiser SGD"),
+    ],
+)
+def test_demanding_the_fast_path_fails_before_the_first_step(options, named):
+    model = small(compile=True, **options)
+    with pytest.raises(ValueError, match=named):
+        model.learn(100)
+    assert model.num_timesteps == 0
+
+
+TRAIN = """
+from tests.helpers import Noise, small
+model = small(Noise(), prioritized_replay=True).learn(25)
+print(model._n_updates, model.predict([0, 0, 0])[0].shape, model.ask([[0, 0, 0]], []).value().shape)
+"""
+
+
+@pytest.mark.parametrize("cause", ["missing accelerator", "NUMBA_DISABLE_JIT"])
+def test_without_the_accelerator_a_model_trains_and_predicts(package, cause):
+    if cause == "missing accelerator":
+        shutil.rmtree(package / "_accel")
+    done = run_in(package, TRAIN, NUMBA_DISABLE_JIT=str(int(cause == "NUMBA_DISABLE_JIT")))
+    assert done.stdout.strip() == "5 (1,) (1,)"
+    assert done.stderr.count("plain torch") == 1 and cause in done.stderr
+
+
+def test_a_read_only_install_with_no_compiler_trains(package):
     for folder in {path.parent for path in package.rglob("*.py")}:
         (folder / "__pycache__").touch()  # unlike file modes, this stops root as well
     nowhere = str(package / "py.typed" / "cache")
-    variables = dict(
-        PATH="", CXX="missing", HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CACHE_DIR="", PYTHONPATH=str(tmp_path)
-    )
-    code = (
-        "import sb3_neuroflow as n; print(n.__file__, n.NeuroFlow('MlpPolicy', 'CartPole-v1').learn(1010)._n_updates)"
-    )
-    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables, text=True)
-    assert output.split() == [str(package / "__init__.py"), "10"]
+    done = run_in(package, TRAIN, PATH="", HOME=nowhere, XDG_CACHE_HOME=nowhere, NUMBA_CACHE_DIR="")
+    assert (done.stdout.strip(), done.stderr) == ("5 (1,) (1,)", "")
 
 
-def test_forcing_compilation_without_a_compiler_is_an_early_error(monkeypatch):
-    monkeypatch.setenv("CXX", "missing")
-    with pytest.raises(ValueError, match=r"C\+\+ compiler"):
-        small(Noise(), compile=True).learn(1)
+def test_the_kernel_cache_follows_its_helpers_and_survives_damage(package):
+    accel = package / "_accel"
+    (accel / "trial.py").write_text(
+        "from .helper import value\nfrom .jit import kernel\n@kernel\ndef run():\n    return value()\n"
+    )
+
+    def result_and_hits(value):
+        (accel / "helper.py").write_text(f"from .jit import jit\n@jit\ndef value():\n    return {value}\n")
+        code = "from sb3_neuroflow._accel.trial import run; print(run(), len(run.stats.cache_hits))"
+        return run_in(package, code, NUMBA_CACHE_DIR="cache").stdout.split()
+
+    assert [result_and_hits(value) for value in (1, 1, 22)] == [["1", "0"], ["1", "1"], ["22", "0"]]
+    for pattern in ("*.nbc", "*.nbi"):
+        for path in Path("cache").rglob(pattern):
+            path.write_bytes(b"")
+        assert result_and_hits(22) == ["22", "0"]
+    assert result_and_hits(22) == ["22", "1"]

@@ -20,9 +20,8 @@ OBS = np.zeros(3)
 def fixed(space, outputs):
     """A model whose actor always gives these outputs."""
     model = small(Noise(action_space=space))
-    actor = model.policy.averaged_actor
-    actor.flat.zero_()
-    actor.unpack(actor.flat)["dense0_bias"][0, : len(outputs)] = th.tensor(outputs)
+    model.actor.flat.data.zero_()
+    model.actor.unpack(model.actor.flat.data)["dense0_bias"][0, : len(outputs)] = th.tensor(outputs)
     return model
 
 

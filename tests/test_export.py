@@ -27,7 +27,7 @@ MIXED = spaces.Dict(
 
 def model(env, seed=0, **options):
     trained = stir(small(env, seed=seed, **options).learn(25), seed)
-    w = trained.policy.averaged_actor.unpack(trained.policy.averaged_actor.flat)
+    w = trained.actor.unpack(trained.actor.flat.data)
     for name in ("inter", "command"):
         w[name] *= 3
     for name in ("motor_bias", "dense0_bias"):  # or one discrete action would always win

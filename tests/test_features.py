@@ -11,8 +11,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
 from benchmarks.tasks import Errand, Recall
 from sb3_neuroflow import Ensemble, NeuroFlow
-from sb3_neuroflow.evaluation import EvalCallback, StopTrainingOnRewardAndCost, evaluate_policy
-from sb3_neuroflow.scoring import score
+from sb3_neuroflow.evaluation import EvalCallback, StopTrainingOnRewardAndCost, evaluate_policy, score
 from tests.helpers import Noise, assert_same_parameters, small, stir
 
 

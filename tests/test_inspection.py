@@ -21,7 +21,7 @@ def test_influence_points_at_the_cue():
 
 def test_activity_and_time_constants_are_the_networks_own():
     model = small(Noise())
-    w = model.policy.averaged_actor.unpack(model.policy.averaged_actor.flat)
+    w = model.actor.unpack(model.actor.flat.data)
     w["command"][:, :5] = w["recurrent"][:, :5] = 0  # so the rate gate is its bias alone
     data = inspection.episode(model, Noise())
     np.testing.assert_allclose(

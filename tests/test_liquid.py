@@ -1,13 +1,18 @@
 import numpy as np
 import pytest
 import torch as th
+from gymnasium import spaces
 from ncps.torch import CfCCell
 
 from sb3_neuroflow import NeuroFlow, inspection
-from sb3_neuroflow.liquid.cells import CELLS, liquid_step
-from sb3_neuroflow.liquid.networks import Actor, Critic
-from sb3_neuroflow.liquid.scan import scan, torch_scan
-from sb3_neuroflow.liquid.wiring import encoder_wiring
+from sb3_neuroflow._accel.scan import kernel_scan
+from sb3_neuroflow.networks.actor import Actor
+from sb3_neuroflow.networks.cells import CELLS
+from sb3_neuroflow.networks.critic import Critic
+from sb3_neuroflow.networks.network import Core
+from sb3_neuroflow.networks.scan import torch_scan
+from sb3_neuroflow.networks.wiring import encoder_wiring
+from sb3_neuroflow.spaces import action_type
 
 
 @pytest.fixture(autouse=True)
@@ -25,15 +30,18 @@ def test_kernel_and_torch_cell_agree_in_values_and_gradients(cell, timed, steps,
     keep, weights = (th.rand(steps, windows) > 0.2).float(), th.randn(steps, windows, neurons)
     elapsed = th.tensor([0.0, 0.3, 1.0, 4.0])[th.randint(4, keep.shape)] if timed else None
     results = []
-    for run in (scan, torch_scan):
-        states = run(cell, *given, keep, elapsed)
+    for run in (kernel_scan, torch_scan):
+        states = run(CELLS[cell].step, *given, keep, elapsed)
+        assert ("KernelScan" in type(states.grad_fn).__name__) == (run is kernel_scan)
+        with th.no_grad():
+            th.testing.assert_close(run(CELLS[cell].step, *given, keep, elapsed), states)
         results.append((states, *th.autograd.grad((states * weights).sum(), given)))
     th.testing.assert_close(*results, atol=3e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("elapsed", [1.0, 2.5])
 def test_plain_cell_agrees_with_ncps(elapsed):
-    actor = Actor(inputs=5, outputs=2, neurons=20, sparsity=0.5, cell="cfc")
+    actor = Actor(Core(5, 20, 0.5, "cfc"), 2)
     actor.flat.data += 0.3 * th.randn_like(actor.flat)
     w, reference = actor.weights(), CfCCell(actor.n_inter, actor.n_command, backbone_layers=0)
     layers = reference.time_a, reference.time_b, reference.ff1, reference.ff2
@@ -49,15 +57,15 @@ def test_liquid_cell_by_hand():
     # k = sigmoid(log 3) = 0.75, and the target is sigmoid(0) * tanh(atanh 0.8) = 0.4.
     gates, state = np.float32([[np.log(3), 0, np.arctanh(0.8)]]), np.float32([[-0.4]])
     for elapsed, kept in ((None, 0.75), (np.float32([[2]]), 0.5625), (np.float32([[0]]), 1)):
-        assert liquid_step(gates, state, elapsed) == pytest.approx(kept * -0.4 + (1 - kept) * 0.4, abs=1e-6)
+        assert CELLS["liquid"].step(gates, state, elapsed) == pytest.approx(kept * -0.4 + (1 - kept) * 0.4, abs=1e-6)
 
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_stepping_equals_the_pass_over_a_window(cell):
-    actor = Actor(4, 2, 20, 0.5, cell)
+    actor = Actor(Core(4, 20, 0.5, cell), 2)
     inputs, keep, state = th.randn(12, 3, 4), (th.rand(12, 3) > 0.2).float(), th.randn(3, actor.n_command)
     w = {name: weight.detach() for name, weight in actor.weights().items()}
-    whole = actor.read_out(w, *actor.unroll(w, inputs.flatten(0, 1), state, keep, None)).view(12, 3, 2)
+    whole = actor.read_out(w, *actor.unroll(w, inputs.flatten(0, 1), state, keep, None, kernel_scan)).view(12, 3, 2)
     w, state = {name: weight.numpy() for name, weight in w.items()}, state.numpy()
     for t in range(12):
         inter, state = actor.step(w, inputs[t].numpy(), state * keep[t, :, None].numpy(), None)
@@ -67,16 +75,16 @@ def test_stepping_equals_the_pass_over_a_window(cell):
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("rows", [1, 4, 8])  # 8 is the layer's width
 def test_elapsed_times_per_row_equal_row_by_row_results(cell, rows):
-    actor = Actor(4, 2, 20, 0.5, cell)
+    actor = Actor(Core(4, 20, 0.5, cell), 2)
     w, inputs, state, elapsed = actor.weights(), th.randn(rows, 4), th.randn(rows, 8), 3 * th.rand(rows, 1)
     alone = th.cat([actor.step(w, inputs[[i]], state[[i]], elapsed[[i]])[1] for i in range(rows)])
     th.testing.assert_close(actor.step(w, inputs, state, elapsed)[1], alone)
-    th.testing.assert_close(actor.unroll(w, inputs, state, th.ones(1, rows), elapsed.T)[1], alone)
+    th.testing.assert_close(actor.unroll(w, inputs, state, th.ones(1, rows), elapsed.T, kernel_scan)[1], alone)
 
 
 @pytest.mark.parametrize("cell", CELLS)
 def test_an_unwired_synapse_has_no_effect_gates_included(cell):
-    actor = Actor(4, 2, 20, 0.5, cell)
+    actor = Actor(Core(4, 20, 0.5, cell), 2)
     inputs, state = th.randn(1, 4), th.randn(1, 8)
     before = actor.read_out(actor.weights(), *actor.step(actor.weights(), inputs, state, None))
     actor.flat.data += 100 * (actor.mask == 0)
@@ -101,9 +109,9 @@ def test_wiring_follows_the_seed_and_the_default_actor_is_small():
 
 
 def test_the_heads_norm_is_torchs_rms_norm():
-    critic = Critic(4, 3, 0, 2, heads=2, neurons=10, sparsity=0.5, cell="liquid", hidden=[6])
+    critic = Critic(Core(4, 10, 0.5, "liquid"), 3, action_type(spaces.Discrete(1)), heads=2, hidden=[6])
     w, x = critic.weights(), th.randn(2, 5, 6, requires_grad=True)
-    ours = critic.other_layers(w, x)
+    ours = critic.later_layers(w, x)
     theirs = th.nn.functional.rms_norm(x, (6,), eps=1e-5).relu() @ w["dense1"] + w["dense1_bias"]
     th.testing.assert_close(ours, theirs)
     th.testing.assert_close(*(th.autograd.grad(y.square().sum(), x) for y in (ours, theirs)))

@@ -9,10 +9,10 @@ import torch as th
 from gymnasium import spaces
 from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
-from sb3_neuroflow.actions import action_type
 from sb3_neuroflow.learning import rule
-from sb3_neuroflow.learning.constraint import Multiplier
+from sb3_neuroflow.learning.multiplier import Multiplier
 from sb3_neuroflow.learning.optimizer import clip_gradients
+from sb3_neuroflow.spaces import action_type
 from tests.helpers import Noise, small
 
 
@@ -81,17 +81,24 @@ def test_clipping_keeps_the_direction_and_drops_non_finite_gradients():
 
 def test_the_squashed_gaussian_agrees_with_torch():
     th.manual_seed(0)
-    actions, outputs, normal = action_type(spaces.Box(-3, 5, (2,))), th.randn(6, 4) / 3, th.randn(6, 2) / 2
+    actions, outputs, normal = (
+        action_type(spaces.Box(-3, 5, (2,))).distribution((-5, 2)),
+        th.randn(6, 4) / 3,
+        th.randn(6, 2) / 2,
+    )
     mean, log_std = actions.gaussian(outputs)
-    terms = actions.policy_terms(outputs, normal, None)
+    terms = actions.terms(outputs, normal, None)
     expected = TransformedDistribution(Normal(mean, log_std.exp()), TanhTransform()).log_prob(terms.features).sum(1)
     th.testing.assert_close(-terms.entropy, expected, atol=1e-3, rtol=0)
     th.testing.assert_close(actions.log_prob(outputs, terms.features, None), expected, atol=1e-3, rtol=0)
 
 
 def test_entropy_and_its_target_count_legal_actions_only():
-    actions, masks = action_type(spaces.MultiDiscrete([4, 2])), th.tensor([[1, 0, 1, 0, 0, 1]]).bool()
-    terms = actions.policy_terms(th.tensor([[0, 9, math.log(3), 9, 9, 0]]), th.zeros(0), masks)
+    actions, masks = (
+        action_type(spaces.MultiDiscrete([4, 2])).distribution((-5, 2)),
+        th.tensor([[1, 0, 1, 0, 0, 1]]).bool(),
+    )
+    terms = actions.terms(th.tensor([[0, 9, math.log(3), 9, 9, 0]]), th.zeros(0), masks)
     assert terms.features[0].tolist() == pytest.approx([0.25, 0, 0.75, 0, 0, 1])
     assert terms.entropy.item() == pytest.approx(-0.25 * math.log(0.25) - 0.75 * math.log(0.75))
     assert terms.target_share.item() == pytest.approx(math.log(2) / math.log(8))
@@ -158,6 +165,6 @@ def test_q_values_and_temperature_keep_their_meaning_when_the_scale_moves(net_ar
     obs, units = np.zeros((1, 3)), model.policy.units
     before = model.ask(obs, [[1.0]]).q_values()[0], units.temperature, units.reward_scale
     model.replay_buffer.add(obs, obs, np.zeros((1, 1)), np.array([1e4]), np.ones(1), [{}])
-    model.trainer.catch_up(model.replay_buffer)
+    model._learner.catch_up(model._settings.settings, model.replay_buffer, model.cost_multiplier)
     assert units.reward_scale > 100 * before[2]
     assert (model.ask(obs, [[1.0]]).q_values()[0], units.temperature) == pytest.approx(before[:2], rel=1e-4)

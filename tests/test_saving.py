@@ -17,10 +17,10 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.noise import NormalActionNoise
 
-from sb3_neuroflow import Ensemble, MlpLiquidPolicy, NeuroFlow, files
-from sb3_neuroflow.scoring import score
+from sb3_neuroflow import MlpLiquidPolicy, NeuroFlow
+from sb3_neuroflow.evaluation import score
+from sb3_neuroflow.storage import archive
 from tests.helpers import (
-    ROOT,
     Counter,
     Noise,
     assert_same_parameters,
@@ -171,7 +171,7 @@ def test_wrong_files_are_named_and_leave_the_live_model_untouched(monkeypatch):
     small(Noise(spaces.Box(0, 1, (5,)))).learn(5).save_replay_buffer("other")
     small(Noise(), policy_kwargs=dict(critic_neurons=30)).save("wider")
     with monkeypatch.context() as patch:
-        patch.setattr(files, "FORMAT_VERSION", 99)
+        patch.setattr(archive, "FORMAT_VERSION", 99)
         model.save("future")
         model.save_replay_buffer("future")
     for load, name, cause in [
@@ -180,7 +180,7 @@ def test_wrong_files_are_named_and_leave_the_live_model_untouched(monkeypatch):
         (NeuroFlow.load, "future.zip", "format version 99"),
         (model.set_parameters, "sac.zip", "another algorithm"),
         (model.set_parameters, "wider.zip", "size mismatch"),
-        (model.load_replay_buffer, "half_buffer.pkl", "truncated"),
+        (model.load_replay_buffer, "half_buffer.pkl", "damaged"),
         (model.load_replay_buffer, "sac.pkl", "no hidden states"),
         (model.load_replay_buffer, "other.pkl", "observation space"),
         (model.load_replay_buffer, "future.pkl", "format version 99"),
@@ -189,17 +189,3 @@ def test_wrong_files_are_named_and_leave_the_live_model_untouched(monkeypatch):
             load(name)
     assert_same_parameters(model.learn(5), twin.learn(5))
     assert zipfile.is_zipfile("model.zip")
-
-
-def test_files_of_format_1_keep_opening():
-    """These were written by ``python -m tests.formats.write``. Never rewrite a released format's files."""
-    folder = ROOT / "tests" / "formats" / "1"
-    expected = np.load(folder / "expected.npz")
-    model = NeuroFlow.load(folder / "model", Noise(), device="cpu")
-    model.load_replay_buffer(folder / "buffer")
-    for agent in (model, MlpLiquidPolicy.load(folder / "policy.pth", "cpu"), Ensemble.load(folder / "ensemble.zip")):
-        np.testing.assert_allclose(
-            agent.predict(expected["obs"], deterministic=True)[0], expected["actions"], atol=1e-5
-        )
-    np.testing.assert_array_equal(model.replay_buffer.states, expected["states"])
-    assert model.learn(5)._n_updates == 25

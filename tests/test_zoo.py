@@ -15,7 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_neuroflow import Ensemble, NeuroFlow, zoo
 from sb3_neuroflow.cli import main
-from sb3_neuroflow.scoring import score
+from sb3_neuroflow.evaluation import score
 from sb3_neuroflow.zoo import search_space
 from tests.helpers import ROOT, assert_same_parameters
 

@@ -15,8 +15,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
 from benchmarks.tasks import Recall
-from sb3_neuroflow.tape import machine
-from sb3_neuroflow.tape.recorder import Tape
+from sb3_neuroflow._accel import machine
+from sb3_neuroflow._accel.tape import Tape
 
 
 def _velora_stepper(steps):

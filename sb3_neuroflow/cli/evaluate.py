@@ -4,15 +4,18 @@ import argparse
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sb3_neuroflow import extras
 from sb3_neuroflow.cli import options
 
+if TYPE_CHECKING:
+    from sb3_neuroflow.evaluation import Score
+
 _MOST_ENVS = 20
 
 
-def _row(name: str, score: Any) -> dict[str, Any]:
+def _row(name: str, score: "Score") -> dict[str, Any]:
     episodes = len(score.returns)
     means = dict(mean_return=score.mean, ci95=score.margin, mean_length=sum(score.lengths) / episodes)
     return {
@@ -68,7 +71,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
 
     from sb3_neuroflow.ensemble import Ensemble, sources
-    from sb3_neuroflow.scoring import score
+    from sb3_neuroflow.evaluation import score
     from sb3_neuroflow.zoo.envs import check_spaces, make_env
 
     statistics = args.vec_normalize and [None if path == "none" else path for path in args.vec_normalize]
@@ -76,7 +79,11 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     agents = [(member.name, Ensemble([member], seed=args.seed)) for member in ensemble.members]
     agents += [("ensemble", ensemble)] * (len(ensemble) > 1)
     env = make_env(
-        args.env, sources.find_checkpoints(args.checkpoints), min(args.episodes, _MOST_ENVS), args.gym_packages
+        args.env,
+        sources.find_checkpoints(args.checkpoints),
+        min(args.episodes, _MOST_ENVS),
+        args.gym_packages,
+        args.trusted,
     )
     check_spaces(env, ensemble)
     rows = [_row(name, score(agent, env, args.episodes, args.seed, not args.stochastic)) for name, agent in agents]

@@ -9,6 +9,7 @@ from sb3_neuroflow.cli import options
 
 def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("checkpoint", help="a file or a zoo run folder")
+    options.add_trusted(parser)
     options.add_env(parser, required=False)
     parser.add_argument("--steps", type=options.positive, default=200, help="the most steps to play")
     parser.add_argument("-o", "--output", type=Path, default=Path("inspection"), help="the folder for the pictures")
@@ -20,7 +21,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     paths = find_checkpoints(args.checkpoint)
     if len(paths) != 1:
         raise ValueError(f"{args.checkpoint} names {len(paths)} checkpoints. Inspect one at a time.")
-    model = NeuroFlow.load(paths[0], device="cpu")
+    model = NeuroFlow.load(paths[0], device="cpu", trusted=args.trusted)
     print(inspection.summary(model))
     if args.env is None:
         return
@@ -30,7 +31,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from sb3_neuroflow.inspection import pictures
     from sb3_neuroflow.zoo.envs import check_spaces, make_env
 
-    env = make_env(args.env, paths, 1, args.gym_packages)
+    env = make_env(args.env, paths, 1, args.gym_packages, args.trusted)
     check_spaces(env, model)
     episode = inspection.episode(model, env, args.seed, args.steps)
     env.close()

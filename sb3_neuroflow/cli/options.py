@@ -10,7 +10,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_trusted(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trusted", action="store_true", help="allow files that hold code, and so let them run anything"
+    )
+
+
 def add_members(parser: argparse.ArgumentParser) -> None:
+    add_trusted(parser)
     parser.add_argument(
         "checkpoints", nargs="+", metavar="CHECKPOINT", help="files, globs, zoo runs or a saved ensemble"
     )
@@ -25,4 +32,4 @@ def add_env(parser: argparse.ArgumentParser, required: bool) -> None:
 
 
 def ensemble_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("method", "weights") if getattr(args, name) is not None}
+    return {name: getattr(args, name) for name in ("method", "weights", "trusted") if getattr(args, name) is not None}

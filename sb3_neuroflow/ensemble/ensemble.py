@@ -1,39 +1,44 @@
 """Voting and averaging over trained models."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch as th
+from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_device
 
 from sb3_neuroflow import checks
-from sb3_neuroflow.actions import action_type
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
-from sb3_neuroflow.controller import override_previous
-from sb3_neuroflow.ensemble import sources
-from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, private_randomness
+from sb3_neuroflow.acting.controller import override_previous
+from sb3_neuroflow.ensemble import combining, sources
+from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, member_from_saved, private_randomness
 from sb3_neuroflow.ensemble.stack import Stack, stacking_key
-from sb3_neuroflow.observations import ObservationLayout
-from sb3_neuroflow.policies.state import DroppedStateAlarm, read_starts, read_state
+from sb3_neuroflow.networks.contract import DroppedStateAlarm, read_starts, read_state
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces import action_type
+from sb3_neuroflow.spaces.observations import Observation, ObservationLayout, count_rows
+from sb3_neuroflow.storage import archive, files, formats
+
+_T = TypeVar("_T")
+EnsembleState = tuple[Any, ...]  # the previous action's features, then each group's state in its own form
 
 
 class Opinion(NamedTuple):
     action: np.ndarray
     member_actions: np.ndarray  # with a leading axis of members
     disagreement: np.ndarray  # from 0 to 1, for each observation
-    state: tuple[Any, ...]
+    state: EnsembleState
 
 
-def _one_each(name: str, values: Sequence[Any] | None, members: int) -> list[Any]:
+def _one_each(name: str, values: Sequence[_T] | None, members: int) -> list[_T | None]:
     if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != members):
         raise ValueError(f"{name} must be a list with one entry for each of the {members} members, but got {values!r}.")
     return [None] * members if values is None else list(values)
 
 
-def _as_member(index: int, model: Any, statistics: Any) -> Member:
+def _as_member(index: int, model: BaseAlgorithm | Member, statistics: sources.Statistics, trusted: bool) -> Member:
     name = f"{index} ({type(model).__name__})"
     if isinstance(model, LiquidMember | ForeignMember):
         return model
@@ -42,7 +47,7 @@ def _as_member(index: int, model: Any, statistics: Any) -> Member:
     if not isinstance(model, BaseAlgorithm):
         raise TypeError(f"Ensemble member {name} is not an SB3 model. For files, use Ensemble.load().")
     try:
-        return ForeignMember.of(name, model, sources.read_statistics(statistics))
+        return ForeignMember.of(name, model, sources.read_statistics(statistics, trusted))
     except ValueError as error:
         raise ValueError(f"Cannot use ensemble member {name}: {error}") from error
 
@@ -55,6 +60,7 @@ class Ensemble:
     :param weights: one for each member; equal by default
     :param vec_normalize: for each member None, a ``VecNormalize`` or its path; NeuroFlow models carry their own
     :param seed: for the ensemble's own generator, which serves ``deterministic=False``
+    :param trusted: allow a ``VecNormalize`` file that holds code, and so let it run anything
 
     >>> ensemble = Ensemble.load("runs/*.zip")
     >>> action, state = ensemble.predict(obs, state=state, episode_start=starts, deterministic=True)
@@ -62,19 +68,21 @@ class Ensemble:
 
     def __init__(
         self,
-        models: Sequence[Any],
+        models: Sequence[BaseAlgorithm | Member],
         method: str | None = None,
         weights: Sequence[float] | None = None,
-        vec_normalize: Sequence[Any] | None = None,
+        vec_normalize: Sequence[sources.Statistics] | None = None,
         seed: int | None = None,
         device: th.device | str = "cpu",
+        *,
+        trusted: bool = False,
     ) -> None:
         models = list(models)
         if not models:
             raise ValueError("An ensemble needs at least one member, but the list is empty.")
         statistics = _one_each("vec_normalize", vec_normalize, len(models))
         with private_randomness():
-            self.members = [_as_member(i, model, statistics[i]) for i, model in enumerate(models)]
+            self.members = [_as_member(i, model, statistics[i], trusted) for i, model in enumerate(models)]
         first = self.members[0]
         self.observation_space, self.action_space = first.policy.observation_space, first.policy.action_space
         for member in self.members:
@@ -85,7 +93,8 @@ class Ensemble:
                         f"{first.name} has {getattr(self, space)}. Use members that were trained on the same env."
                     )
         self.actions = action_type(self.action_space)
-        self.method = checks.one_of("method", method or self.actions.ensemble_methods[0], self.actions.ensemble_methods)
+        methods = combining.methods_for(self.actions)
+        self.method = checks.one_of("method", method or methods[0], methods)
         given = [1 if weight is None else weight for weight in _one_each("weights", weights, len(models))]
         self.weights = np.array([checks.number("Each weight", weight, 0) for weight in given])
         self.weights /= checks.number("The sum of the weights", self.weights.sum(), 0, above=True)
@@ -101,14 +110,14 @@ class Ensemble:
     def to(self, device: th.device | str) -> Self:
         """Move every member to ``device``. States stay valid."""
         self.device = get_device(device)
-        groups: dict[Any, list[int]] = defaultdict(list)
+        groups: dict[Hashable, list[int]] = defaultdict(list)
         for i, member in enumerate(self.members):
             member.policy.to(self.device)
             groups[stacking_key(member.policy) if isinstance(member, LiquidMember) else i].append(i)
-        self._groups: list[Any] = [
-            Stack([self.members[i].policy for i in group])
-            if isinstance(self.members[group[0]], LiquidMember)
-            else self.members[group[0]]
+        self._groups = [
+            first
+            if isinstance(first := self.members[group[0]], ForeignMember)
+            else Stack([self.members[i].policy for i in group])
             for group in groups.values()
         ]
         order = [i for group in groups.values() for i in group]
@@ -118,19 +127,16 @@ class Ensemble:
 
     def _step(
         self,
-        observation: Any,
-        state: Any,
-        episode_start: Any,
+        observation: Observation,
+        state: EnsembleState | None,
+        episode_start: ArrayLike | None,
         deterministic: bool,
-        action_masks: Any,
-        previous_action: Any,
-    ) -> tuple[np.ndarray, np.ndarray, tuple[Any, ...], bool]:
-        """The ensemble's and the members' stored actions, the next state, and whether it was a batch.
-
-        A state is the previous action's features, then each group's own state.
-        """
+        action_masks: ArrayLike | None,
+        previous_action: ArrayLike | None,
+    ) -> tuple[np.ndarray, np.ndarray, EnsembleState, bool]:
+        """The ensemble's and the members' stored actions, the next state, and whether it was a batch."""
         actions, (parts, batched) = self.actions, self.layout.read(observation)
-        rows = len(next(iter(parts.values())))
+        rows = count_rows(parts)
         if action_masks is None and self.uses_action_masks:
             raise ValueError(
                 "A member was trained with action masks, so the ensemble needs action_masks=env.action_masks()."
@@ -150,30 +156,34 @@ class Ensemble:
                 None if deterministic else self._rng.standard_normal((*members, rows, actions.n_features), np.float32)
             )
 
-        results = []
+        results: list[tuple[np.ndarray, np.ndarray]] = []
+        after: list[object] = []
         for group, memory in zip(self._groups, memories, strict=True):
             if isinstance(group, Stack):
                 outputs, memory = group.step(
                     parts, previous, read_state(memory, starts, (group.size, rows, group.neurons))
                 )
-                results.append((group.actions.choose(outputs, noise(group.size), masks), outputs, memory))
+                results.append((group.distribution.choose(outputs, noise(group.size), masks), outputs))
             else:
                 stored, outputs, memory = group.step(actions, self.layout.join(parts), memory, flags, masks, noise())
-                results.append((stored[None], outputs[None], memory))
+                results.append((stored[None], outputs[None]))
+            after.append(memory)
+        # Only logits are combined, and there is one of those for each feature.
         stored, outputs = (
-            results[0][i] if len(results) == 1 else np.concatenate([r[i] for r in results]) for i in (0, 1)
+            results[0][i] if len(results) == 1 else np.concatenate([r[i][..., : actions.n_features] for r in results])
+            for i in (0, 1)
         )
-        chosen = actions.combine(self.method, stored, outputs, self._weights, noise(), masks)
-        return chosen, stored, (actions.features(chosen), *[memory for _, _, memory in results]), batched
+        chosen = combining.combine(actions, self.method, stored, outputs, self._weights, noise(), masks)
+        return chosen, stored, (actions.features(chosen), *after), batched
 
     def predict(
         self,
-        observation: Any,
-        state: tuple[Any, ...] | None = None,
-        episode_start: np.ndarray | None = None,
+        observation: Observation,
+        state: EnsembleState | None = None,
+        episode_start: ArrayLike | None = None,
         deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, tuple[Any, ...]]:
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, EnsembleState]:
         """SB3's ``predict``: the action, and the state to pass to the next call."""
         self._alarm.observe(state, episode_start)
         chosen, _, state, batched = self._step(observation, state, episode_start, deterministic, action_masks, None)
@@ -182,12 +192,12 @@ class Ensemble:
 
     def consult(
         self,
-        observation: Any,
-        state: tuple[Any, ...] | None = None,
-        episode_start: np.ndarray | None = None,
+        observation: Observation,
+        state: EnsembleState | None = None,
+        episode_start: ArrayLike | None = None,
         deterministic: bool = True,
-        action_masks: np.ndarray | None = None,
-        previous_action: Any = None,
+        action_masks: ArrayLike | None = None,
+        previous_action: ArrayLike | None = None,
     ) -> Opinion:
         """``predict``, with each member's action and their disagreement."""
         chosen, stored, state, batched = self._step(
@@ -195,31 +205,41 @@ class Ensemble:
         )
         actions, row = self.actions, slice(None) if batched else 0
         member_actions = actions.to_env(stored[self._rank]).reshape(len(self), len(chosen), *actions.shape)
-        disagreement = actions.disagreement(stored, chosen, self._weights)
+        disagreement = combining.disagreement(actions, stored, chosen, self._weights)
         return Opinion(actions.to_env(chosen)[row], member_actions[:, row], disagreement[row], state)
 
     def controller(self, deterministic: bool = True) -> "EnsembleController":
         return EnsembleController(self, deterministic)
 
-    def save(self, path: Any) -> None:
+    def save(self, path: files.Target) -> None:
         """Write the members and the options to one zip file."""
-        sources.write_ensemble(
-            path, self.members, dict(method=self.method, weights=self.weights.tolist(), seed=self._seed)
-        )
+        options = dict(method=self.method, weights=self.weights.tolist(), seed=self._seed)
+        with files.atomic_writer(path, ".zip") as file:
+            archive.write(file, formats.ENSEMBLE, {"members": [m.as_saved() for m in self.members], "options": options})
 
     @classmethod
-    def load(cls, paths: Any, vec_normalize: Sequence[Any] | None = None, **options: Any) -> Self:
-        """From a saved ensemble, or from checkpoints, globs and zoo run folders. Only load files that you trust.
+    def load(
+        cls,
+        paths: sources.Paths,
+        vec_normalize: Sequence[sources.Statistics] | None = None,
+        *,
+        trusted: bool = False,
+        **options: Any,
+    ) -> Self:
+        """From a saved ensemble, or from checkpoints, globs and zoo run folders.
 
+        :param trusted: allow files that hold code, and so let them run anything
         :param options: as for the constructor
         """
         with private_randomness():
             found = sources.find_checkpoints(paths)
             if len(found) == 1 and sources.is_ensemble_file(found[0]):
-                members, saved = sources.read_ensemble(found[0])
-                return cls(members, **saved | options)
+                with files.reader(found[0], "zip", "an ensemble") as file:
+                    saved = formats.read(file, formats.ENSEMBLE, trusted)
+                    members, kept = list(map(member_from_saved, saved["members"])), saved["options"]
+                return cls(members, **{name: kept[name] for name in ("method", "weights", "seed")} | options)
             statistics = _one_each("vec_normalize", vec_normalize, len(found))
-            return cls(list(map(sources.load_member, found, statistics)), **options)
+            return cls([sources.load_member(*pair, trusted) for pair in zip(found, statistics, strict=True)], **options)
 
 
 class EnsembleController:
@@ -230,14 +250,16 @@ class EnsembleController:
         self.opinion: Opinion | None = None
         self._starts: np.ndarray | None = None
 
-    def reset(self, episode_start: Any = None) -> None:
+    def reset(self, episode_start: ArrayLike | None = None) -> None:
         """Forget the past: everywhere, or for the envs that ``episode_start`` flags."""
         if episode_start is None or self.opinion is None:
             self.opinion, self._starts = None, None
         elif (starts := read_starts(episode_start, len(self.opinion.state[0]))) is not None:
             self._starts = starts.copy() if self._starts is None else self._starts | starts
 
-    def act(self, observation: Any, previous_action: Any = None, action_masks: Any = None) -> np.ndarray:
+    def act(
+        self, observation: Observation, previous_action: ArrayLike | None = None, action_masks: ArrayLike | None = None
+    ) -> np.ndarray:
         """The next action; the arguments are those of a model's controller."""
         state = None if self.opinion is None else self.opinion.state
         self.opinion = self.ensemble.consult(

@@ -2,22 +2,25 @@
 
 import copy
 import inspect
-import io
-import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_neuroflow.actions import ActionType
-from sb3_neuroflow.policies import MlpLiquidPolicy
-from sb3_neuroflow.policies.normalizer import wrapper_statistics
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces.actions import Actions
+from sb3_neuroflow.spaces.discrete import Categorical, DiscreteActions
+from sb3_neuroflow.spaces.envs import statistics_fit
+from sb3_neuroflow.spaces.observations import Parts
+from sb3_neuroflow.storage import names
+
+Memory = tuple[np.ndarray, ...] | None  # an SB3 policy's state
 
 _RULED_OUT = -1e4  # the logit of an action that a greedy member would not take
 
@@ -34,86 +37,67 @@ def private_randomness() -> Iterator[None]:
         np.random.set_state(states[1])  # noqa: NPY002
 
 
-def pickled_statistics(wrapper: VecNormalize | None) -> bytes:
-    if wrapper is not None:  # one that came from a file lacks two attributes that pickling expects to remove
-        vars(wrapper).setdefault("class_attributes", {})
-        vars(wrapper).setdefault("returns", None)
-    return pickle.dumps(wrapper)
-
-
 class LiquidMember:
-    kind = "neuroflow"
-
     def __init__(self, name: str, policy: MlpLiquidPolicy) -> None:
-        self.name, self.policy = name, policy
-        self.uses_masks = policy.uses_masks
+        self.name, self.policy, self.uses_masks = name, policy, policy.traits.uses_masks
 
     @classmethod
-    def of(cls, name: str, model: Any) -> Self:
+    def of(cls, name: str, model: NeuroFlow) -> Self:
         model.sync_statistics()
         return cls(name, copy.deepcopy(model.policy))
 
-    def to_bytes(self) -> tuple[bytes, ...]:
-        file = io.BytesIO()
-        self.policy.save(file)  # type: ignore[arg-type]
-        return (file.getvalue(),)
-
-    @classmethod
-    def from_bytes(cls, name: str, saved: bytes) -> Self:
-        return cls(name, MlpLiquidPolicy.load(io.BytesIO(saved), "cpu"))  # type: ignore[arg-type]
+    def as_saved(self) -> dict[str, object]:
+        return dict(name=self.name, liquid=self.policy.as_saved())
 
 
 class ForeignMember:
     """Any other SB3 or sb3-contrib model. Only its policy is rebuilt, so its algorithm need not be known.
 
-    :param checkpoint: the bytes of its SB3 zip
-    :param statistics: the bytes of its pickled ``VecNormalize``, or of None
+    :param recipe: the policy's class, arguments and weights, under the names that ``of`` gives them
     """
 
-    kind = "sb3"
-
-    def __init__(self, name: str, checkpoint: bytes, statistics: bytes) -> None:
-        self.name, self._saved = name, (checkpoint, statistics)
-        data: Any
-        data, parameters, _ = load_from_zip_file(io.BytesIO(checkpoint), device="cpu")
-        offered = dict(lr_schedule=lambda _: 0.0, use_sde=data.get("use_sde", False))
-        accepted = inspect.signature(data["policy_class"]).parameters
-        options = {name: value for name, value in offered.items() if name in accepted} | data["policy_kwargs"]
-        self.policy = data["policy_class"](data["observation_space"], data["action_space"], **options)
-        self.policy.load_state_dict(parameters["policy"])
+    def __init__(self, name: str, recipe: Mapping[str, Any], wrapper: VecNormalize | None) -> None:
+        self.name, self._recipe, self.wrapper = name, recipe, wrapper
+        offered = dict(lr_schedule=lambda _: 0.0, use_sde=recipe["use_sde"])
+        accepted = inspect.signature(recipe["policy_class"]).parameters
+        options = {name: value for name, value in offered.items() if name in accepted} | copy.deepcopy(
+            recipe["policy_kwargs"]
+        )
+        self.policy = recipe["policy_class"](recipe["observation_space"], recipe["action_space"], **options)
+        self.policy.load_state_dict(recipe["weights"])
         self.policy.set_training_mode(False)
         self.uses_masks = "action_masks" in inspect.signature(self.policy.predict).parameters
-        self.wrapper: VecNormalize | None = pickle.loads(statistics)
-        self._check_statistics(data)
-
-    from_bytes = classmethod(lambda cls, *saved: cls(*saved))
+        if wrapper is None and recipe["needs_statistics"]:
+            raise ValueError("it was trained under VecNormalize. Pass its statistics as vec_normalize=[...].")
+        if not statistics_fit(wrapper, self.policy.observation_space):
+            raise ValueError(f"its VecNormalize statistics do not have the shape of {self.policy.observation_space}.")
 
     @classmethod
-    def of(cls, name: str, model: Any, wrapper: VecNormalize | None) -> Self:
-        file = io.BytesIO()
-        model.save(file)
-        return cls(name, file.getvalue(), pickled_statistics(wrapper or model.get_vec_normalize_env()))
+    def of(cls, name: str, model: BaseAlgorithm, wrapper: VecNormalize | None) -> Self:
+        needed = ("policy_class", "policy_kwargs", "observation_space", "action_space", "use_sde")
+        recipe = {name: getattr(model, name) for name in needed} | {"weights": model.get_parameters()["policy"]}
+        # Only under VecNormalize does an on-policy model keep an original observation.
+        recipe["needs_statistics"] = not hasattr(model, "buffer_size") and model._last_original_obs is not None
+        if (wrapper := wrapper or model.get_vec_normalize_env()) is not None:
+            wrapper = names.rebuild(type(wrapper), copy.deepcopy(names.attributes_of(wrapper)))
+        return cls(name, copy.deepcopy(recipe), wrapper)
 
-    def to_bytes(self) -> tuple[bytes, ...]:
-        return self._saved
+    def as_saved(self) -> dict[str, object]:
+        return dict(name=self.name, foreign=dict(self._recipe), statistics=self.wrapper)
 
-    def _check_statistics(self, data: dict[str, Any]) -> None:
-        if self.wrapper is None:
-            # Only under VecNormalize does an on-policy model keep an original observation.
-            if "buffer_size" not in data and data.get("_last_original_obs") is not None:
-                raise ValueError("it was trained under VecNormalize. Pass its statistics as vec_normalize=[...].")
-            return
-        space = self.policy.observation_space
-        for key, statistics in wrapper_statistics(self.wrapper).items():
-            if statistics.mean.shape != (space[key] if isinstance(space, spaces.Dict) else space).shape:
-                raise ValueError(f"its VecNormalize statistics have shape {statistics.mean.shape}, unlike {space}.")
-
-    def _logits(self, actions: ActionType, observation: Any, state: Any, starts: np.ndarray, masks: Any) -> Any:
+    def _logits(
+        self,
+        actions: DiscreteActions,
+        observation: np.ndarray | Parts,
+        state: Memory,
+        starts: np.ndarray,
+        masks: np.ndarray | None,
+    ) -> np.ndarray | None:
         """What the member prefers among discrete actions, or None if only ``predict`` can tell."""
         policy, tensor = self.policy, self.policy.obs_to_tensor(observation)[0]
         if hasattr(policy, "q_net") or hasattr(policy, "quantile_net"):
             q = policy.q_net(tensor) if hasattr(policy, "q_net") else policy.quantile_net(tensor).mean(1)
-            return (1 - actions.features(actions.choose(q.cpu().numpy(), None, masks))) * _RULED_OUT
+            return (1 - actions.features(actions.best(q.cpu().numpy(), masks))) * _RULED_OUT
         if not hasattr(policy, "get_distribution"):
             return None
         if hasattr(policy, "lstm_actor"):
@@ -130,16 +114,25 @@ class ForeignMember:
 
     @th.no_grad()
     def step(
-        self, actions: ActionType, observation: Any, state: Any, starts: np.ndarray, masks: Any, normal: Any
-    ) -> tuple[np.ndarray, np.ndarray, Any]:
-        """Its stored action, its logits (zeros for a Box) and its next state."""
+        self,
+        actions: Actions,
+        observation: np.ndarray | Parts,
+        state: Memory,
+        starts: np.ndarray,
+        masks: np.ndarray | None,
+        normal: np.ndarray | None,
+    ) -> tuple[np.ndarray, np.ndarray, Memory]:
+        """Its stored action, its logits (which mean nothing for a Box) and its next state."""
         observation = observation if self.wrapper is None else self.wrapper.normalize_obs(observation)
-        discrete = not isinstance(actions.space, spaces.Box)
-        logits = self._logits(actions, observation, state, starts, masks) if discrete else None
-        if logits is not None:
+        if isinstance(observation, dict):  # an extractor may rely on the order that it was trained with
+            observation = {key: observation[key] for key in self.policy.observation_space}
+        if (
+            isinstance(actions, DiscreteActions)
+            and (logits := self._logits(actions, observation, state, starts, masks)) is not None
+        ):
             if hasattr(self.policy, "lstm_actor"):
                 state = self.policy.predict(observation, state, starts, deterministic=True)[1]
-            return actions.choose(logits, normal, masks), logits, state
+            return Categorical(actions).choose(logits, normal, masks), logits, state
         if masks is not None:
             raise ValueError(f"Ensemble member {self.name} cannot respect action masks. Leave it out.")
         if normal is None:
@@ -153,8 +146,13 @@ class ForeignMember:
                     self.policy.reset_noise(len(starts))
                 action, state = self.policy.predict(observation, state, starts, deterministic=False)
         stored = actions.from_env(action)
-        unused = np.zeros((len(stored), actions.n_actor_outputs), np.float32)
-        return stored, (1 - actions.features(stored)) * _RULED_OUT if discrete else unused, state
+        return stored, (1 - actions.features(stored)) * _RULED_OUT, state
 
 
 Member = LiquidMember | ForeignMember
+
+
+def member_from_saved(saved: Mapping[str, Any]) -> Member:
+    if "liquid" in saved:
+        return LiquidMember(saved["name"], MlpLiquidPolicy.from_saved(saved["liquid"]))
+    return ForeignMember(saved["name"], saved["foreign"], saved["statistics"])

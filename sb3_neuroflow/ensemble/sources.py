@@ -1,37 +1,19 @@
-"""Finding members on disk, and the one file that holds a whole ensemble."""
+"""Finding members on disk."""
 
 import glob
-import json
 import os
-import pickle
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import yaml
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_neuroflow import files
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
-from sb3_neuroflow.algorithm.persistence import VERSION_KEY, saved_settings
-from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, pickled_statistics
+from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member
+from sb3_neuroflow.persistence import policy_of_checkpoint
+from sb3_neuroflow.storage import archive, files, formats, pickled, zoo_runs
 
-_MANIFEST = "ensemble.json"
-_KINDS: dict[str, Any] = {kind.kind: kind for kind in (LiquidMember, ForeignMember)}
-
-
-def zoo_settings_folder(checkpoint: Path) -> Path | None:
-    """The folder with a zoo run's ``config.yml``, if the checkpoint lies in such a run."""
-    configs = [
-        config.parent for config in checkpoint.parent.glob("*/config.yml") if config.with_name("args.yml").is_file()
-    ]
-    return configs[0] if len(configs) == 1 else None
-
-
-def read_zoo_yaml(path: Path) -> dict[str, Any]:
-    """As the zoo reads it. It may hold Python objects, so it needs the same trust as the checkpoint beside it."""
-    return yaml.load(path.read_bytes(), Loader=yaml.UnsafeLoader)
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Statistics = VecNormalize | files.Target | None
 
 
 def _checkpoints_at(path: Path) -> list[Path]:
@@ -46,7 +28,7 @@ def _checkpoints_at(path: Path) -> list[Path]:
     )
 
 
-def find_checkpoints(sources: Any) -> list[Path]:
+def find_checkpoints(sources: Paths) -> list[Path]:
     """Expand paths, globs and zoo run folders, in order."""
     found = []
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
@@ -59,50 +41,28 @@ def find_checkpoints(sources: Any) -> list[Path]:
     return found
 
 
-def read_statistics(source: Any) -> VecNormalize | None:
+def read_statistics(source: Statistics, trusted: bool) -> VecNormalize | None:
     """A ``VecNormalize``, given itself or the path of its pickle."""
     if source is None or isinstance(source, VecNormalize):
         return source
     with files.reader(source, "pkl", "VecNormalize statistics") as file:
-        wrapper = pickle.load(file)
-        if not isinstance(wrapper, VecNormalize):
-            raise ValueError(f"it holds a {type(wrapper).__name__}.")
-    return wrapper
+        return pickled.read_vec_normalize(file, trusted)
 
 
-def load_member(path: Path, statistics: Any) -> Member:
+def load_member(path: Path, statistics: Statistics, trusted: bool) -> Member:
     with files.reader(path, "zip", "an ensemble member") as file:
-        if VERSION_KEY not in saved_settings(file):
-            settings = zoo_settings_folder(path)
-            if statistics is None and settings and read_zoo_yaml(settings / "config.yml").get("normalize"):
-                statistics = settings / "vecnormalize.pkl"
-            return ForeignMember(str(path), file.read(), pickled_statistics(read_statistics(statistics)))
-    return LiquidMember(str(path), NeuroFlow.load(path, device="cpu").policy)
+        if formats.kind_of(zipped := archive.open_zip(file)) is None:
+            folder = zoo_runs.settings_folder(path)
+            if statistics is None and folder and zoo_runs.read_yaml(folder / "config.yml", trusted).get("normalize"):
+                statistics = folder / "vecnormalize.pkl"
+            return ForeignMember(
+                str(path), pickled.foreign_member(zipped, trusted), read_statistics(statistics, trusted)
+            )
+        return LiquidMember(str(path), policy_of_checkpoint(formats.read(file, formats.CHECKPOINT, trusted)))
 
 
 def is_ensemble_file(path: Path) -> bool:
     if not zipfile.is_zipfile(path):
         return False
-    with zipfile.ZipFile(path) as archive:
-        return _MANIFEST in archive.namelist()
-
-
-def write_ensemble(path: Any, members: Sequence[Member], options: dict[str, Any]) -> None:
-    with files.atomic_writer(path, ".zip") as file, zipfile.ZipFile(file, "w") as archive:
-        entries = []
-        for i, member in enumerate(members):
-            saved = {f"member_{i}/{j}": content for j, content in enumerate(member.to_bytes())}
-            for name, content in saved.items():
-                archive.writestr(name, content)
-            entries.append(dict(name=member.name, kind=member.kind, files=list(saved)))
-        archive.writestr(
-            _MANIFEST, json.dumps(dict(format_version=files.FORMAT_VERSION, members=entries, options=options))
-        )
-
-
-def read_ensemble(source: Any) -> tuple[list[Member], dict[str, Any]]:
-    with files.reader(source, "zip", "an ensemble") as file, zipfile.ZipFile(file) as archive:
-        manifest = json.loads(archive.read(_MANIFEST))
-        files.check_version(manifest["format_version"])
-        members = [_KINDS[m["kind"]].from_bytes(m["name"], *map(archive.read, m["files"])) for m in manifest["members"]]
-    return members, manifest["options"]
+    with files.reader(path, "zip", "an ensemble or a checkpoint") as file:
+        return formats.kind_of(archive.open_zip(file)) == formats.ENSEMBLE

@@ -3,10 +3,16 @@
 import os
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from sb3_neuroflow import extras, files
+from sb3_neuroflow import extras
+from sb3_neuroflow.ensemble import Ensemble
 from sb3_neuroflow.export.onnx import onnx_graph
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.storage import files
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 _C_TYPES = {1: "float", 2: "uint8_t", 7: "int64_t", 9: "bool"}  # by ONNX's element types
 
@@ -62,7 +68,7 @@ def _identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", text)
 
 
-def _rename_ports(graph: Any) -> list[_Port]:
+def _rename_ports(graph: "GraphProto") -> list[_Port]:
     """Give the inputs and outputs names that are safe in C, since a Dict's keys may hold anything."""
     ports: list[_Port] = []
     for value in (*graph.input, *graph.output):
@@ -78,7 +84,7 @@ def _rename_ports(graph: Any) -> list[_Port]:
     return ports
 
 
-def export_c(model: Any, path: str | os.PathLike[str]) -> None:
+def export_c(model: NeuroFlow | Ensemble, path: str | os.PathLike[str]) -> None:
     """Write ``NAME.c`` and ``NAME.h``: one deterministic step that needs no heap, and no library but libm."""
     source = Path(path).with_suffix(".c")
     name = _identifier(source.stem)

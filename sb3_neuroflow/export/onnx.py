@@ -3,16 +3,24 @@
 import logging
 import os
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch as th
 
-from sb3_neuroflow import extras, files
+from sb3_neuroflow import extras
+from sb3_neuroflow.ensemble import Ensemble
 from sb3_neuroflow.export.step import ExportedStep
+from sb3_neuroflow.networks.options import float32_by_default
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.storage import files
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
-def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
-    """The step as an ``onnx.ModelProto``, for batches of any size or of 1."""
+@float32_by_default()
+def onnx_graph(agent: NeuroFlow | Ensemble, any_batch_size: bool) -> "ModelProto":
+    """The step for batches of any size or of 1."""
     for module in ("onnx", "onnxscript"):
         extras.require(module, "export")
     step = ExportedStep(agent)
@@ -21,7 +29,7 @@ def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)  # it misses torchvision
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about torch's own internals
-        program: Any = th.onnx.export(
+        program = th.onnx.export(
             step,
             tuple(inputs.values()),
             input_names=list(inputs),
@@ -30,7 +38,7 @@ def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
             opset_version=18,
             verbose=False,
         )
-    proto = program.model_proto
+    proto = program.model_proto  # type: ignore[union-attr]
     graph = proto.graph
     # Stack traces would put the exporting machine's paths into the file.
     for item in (graph, *graph.node, *graph.value_info, *graph.initializer, *graph.input, *graph.output):
@@ -38,7 +46,7 @@ def onnx_graph(agent: Any, any_batch_size: bool) -> Any:
     return proto
 
 
-def export_onnx(model: Any, path: str | os.PathLike[str]) -> None:
+def export_onnx(model: NeuroFlow | Ensemble, path: str | os.PathLike[str]) -> None:
     """Write one deterministic step of a ``NeuroFlow`` model, or of an ``Ensemble`` of them.
 
     The inputs are ``obs`` (raw; ``obs.KEY`` for each key of a Dict), ``state`` (batch, width) and, if the model

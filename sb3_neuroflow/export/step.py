@@ -1,16 +1,17 @@
 """The step that ``predict`` takes, as one torch module."""
 
 import copy
-from typing import Any
 
 import numpy as np
 import torch as th
 from torch import Tensor, nn
 
-from sb3_neuroflow.ensemble import Ensemble
+from sb3_neuroflow.ensemble import Ensemble, combining
 from sb3_neuroflow.ensemble.members import LiquidMember
-from sb3_neuroflow.observations import Part
-from sb3_neuroflow.policies import MlpLiquidPolicy
+from sb3_neuroflow.networks.inputs import build_inputs
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces.observations import Part
 
 
 def _input_dtype(part: Part) -> th.dtype:
@@ -22,14 +23,14 @@ def _input_dtype(part: Part) -> th.dtype:
 class _Member(nn.Module):
     def __init__(self, policy: MlpLiquidPolicy) -> None:
         super().__init__()
-        self.actor, self.normalizer, self.actions = policy.averaged_actor, policy.normalizer, policy.actions
-        self.advance = policy.stepper.advance
-        self.w = nn.ParameterDict({name: weight.detach().clone() for name, weight in self.actor.weights().items()})
+        stepper = policy.actor_stepper()
+        self.normalizer, self.extractor, self.activation = policy.normalizer, stepper.extractor, policy.actor.activation
+        self.w = nn.ParameterDict({name: weight.clone() for name, weight in stepper.weights().items()})
+        self._act = policy.actor.act
 
     def forward(self, parts: dict[str, Tensor], previous: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        w = dict(self.w)
-        inter, command = self.advance(w, self.normalizer.arrays(numpy=False), parts, previous, memory)
-        return self.actor.read_out(w, inter, command), command
+        inputs = build_inputs(self.normalizer, self.normalizer.statistics, self.extractor, parts, previous)
+        return self._act(dict(self.w), inputs, memory)
 
 
 class ExportedStep(nn.Module):
@@ -38,17 +39,19 @@ class ExportedStep(nn.Module):
     The state holds each member's command neurons, then the previous action's features.
     """
 
-    def __init__(self, agent: Any) -> None:
+    weights: Tensor
+
+    def __init__(self, agent: NeuroFlow | Ensemble) -> None:
         super().__init__()
         ensemble = agent if isinstance(agent, Ensemble) else Ensemble([agent])
         for member in ensemble.members:
             if not isinstance(member, LiquidMember):
                 raise ValueError(f"Only NeuroFlow models can be exported, and {member.name} is not one. Leave it out.")
-        self.members: Any = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
+        self.members = nn.ModuleList(_Member(copy.deepcopy(member.policy).cpu()) for member in ensemble.members)
+        self.actions, self.distribution = ensemble.actions, ensemble.members[0].policy.distribution
         self.layout, self.method, self.uses_masks = ensemble.layout, ensemble.method, ensemble.uses_action_masks
         self.register_buffer("weights", th.tensor(ensemble.weights, dtype=th.float32).view(-1, 1, 1))
-        neurons: list[Any] = [member.policy.actor.n_command for member in ensemble.members]
-        self.widths = [*neurons, ensemble.actions.n_features]
+        self.widths = [*(member.policy.state_layout.actor for member in ensemble.members), ensemble.actions.n_features]
         self.requires_grad_(False).eval()
 
     def example_inputs(self, batch: int) -> dict[str, Tensor]:
@@ -57,7 +60,7 @@ class ExportedStep(nn.Module):
         for key, part in self.layout.parts.items():
             name = f"obs.{key}" if self.layout.is_dict else "obs"
             inputs[name] = th.tensor(np.zeros((batch, *part.shape))).to(_input_dtype(part))
-        inputs["state"] = th.zeros(batch, sum(self.widths))
+        inputs["state"] = th.zeros(batch, sum(self.widths), dtype=th.float32)
         if self.uses_masks:
             inputs["action_masks"] = th.ones(batch, self.widths[-1], dtype=th.bool)
         return inputs
@@ -70,10 +73,12 @@ class ExportedStep(nn.Module):
         masks = inputs[-1] if self.uses_masks else None
         steps = [member(parts, previous, memory) for member, memory in zip(self.members, memories, strict=True)]
         outputs, memories = [output for output, _ in steps], [memory for _, memory in steps]
-        actions = self.members[0].actions
-        stored = [actions.choose(output, None, masks) for output in outputs]
+        actions = self.actions
+        stored = [self.distribution.choose(output, None, masks) for output in outputs]
         chosen = stored[0]
         if len(stored) > 1:
-            chosen = actions.combine(self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks)
+            chosen = combining.combine(
+                actions, self.method, th.stack(stored), th.stack(outputs), self.weights, None, masks
+            )
         action, next_state = actions.to_env(chosen), th.cat((*memories, actions.features(chosen)), 1)
         return action.float() if action.is_floating_point() else action, next_state

@@ -1,64 +1,74 @@
 """What goes on inside the actor over one episode."""
 
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_neuroflow import checks, extras
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
+from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.inspection.structure import feature_names
-from sb3_neuroflow.liquid.arrays import to_numpy
-from sb3_neuroflow.liquid.cells import CELLS
-from sb3_neuroflow.policies import MlpLiquidPolicy
-from sb3_neuroflow.policies.stepper import features_of
+from sb3_neuroflow.networks.cells import CELLS
+from sb3_neuroflow.networks.inputs import Inputs, build_inputs, join_inputs
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces.envs import action_masks
+from sb3_neuroflow.spaces.observations import Parts
+
+if TYPE_CHECKING:
+    from xarray import Dataset
 
 MAX_STEPS = 2000  # influence takes time and memory that grow with the square of the steps
 
 
-def _play(model: NeuroFlow, env: VecEnv, seed: int, max_steps: int) -> dict[str, list[Any]]:
+class _Step(NamedTuple):
+    parts: Parts
+    masks: np.ndarray | None
+    action: np.ndarray
+    reward: float
+
+
+def _play(model: NeuroFlow, env: VecEnv, seed: int, max_steps: int) -> list[_Step]:
     env.seed(seed)
-    controller, observation = model.controller(), env.reset()
-    steps: dict[str, list[Any]] = {"parts": [], "masks": [], "action": [], "reward": []}
+    controller, observation, steps = model.controller(), env.reset(), []
     for _ in range(max_steps):
-        masks = np.stack(env.env_method("action_masks")) if model.uses_action_masks else None
-        action = controller.act(observation, action_masks=masks)
-        parts = model.policy.layout.read(observation)[0]
+        masks = action_masks(env) if model.uses_action_masks else None
+        action, parts = controller.act(observation, action_masks=masks), model.policy.layout.read(observation)[0]
         observation, reward, done, _ = env.step(action)
-        for name, value in zip(steps, (parts, masks, action.ravel(), reward[0]), strict=True):
-            steps[name].append(value)
+        steps.append(_Step(parts, masks, action.ravel(), reward[0]))
         if done[0]:
             break
     return steps
 
 
 @th.no_grad()
-def _replay(policy: MlpLiquidPolicy, features: Tensor, elapsed: Tensor | None, masks: list[Any]) -> list[np.ndarray]:
+def _replay(policy: MlpLiquidPolicy, real: Inputs[Tensor], played: list[_Step]) -> list[np.ndarray]:
     """Activity, time constants and influence. Row 0 sees the real episode; row s + 1 misses step s."""
-    actor, actions, steps = policy.averaged_actor, policy.actions, len(features)
-    w, average = actor.weights(), features.mean(0)
-    memory, previous = features.new_zeros(steps + 1, actor.n_command), features.new_zeros(steps + 1, actions.n_features)
+    actor, actions, distribution, steps = policy.actor, policy.actions, policy.distribution, len(played)
+    w, average = policy.actor_stepper().weights(), real.features.mean(0)
+    start = policy.state_layout.zeros(steps + 1)
+    memory, previous = to_tensor(start.actor, policy.device), to_tensor(start.previous_action, policy.device)
     activity, time_constants, influence = [], [], []
-    for t in range(steps):
-        seen = features[t].repeat(steps + 1, 1)
+    for t, step in enumerate(played):
+        seen = real.features[t].repeat(steps + 1, 1)
         seen[t + 1] = average
-        inputs = th.cat((seen, previous), 1)
-        gates = actor.drive(w, inputs[:1])[1] + memory[:1] @ w["recurrent"]
-        inter, memory = actor.step(w, inputs, memory, None if elapsed is None else elapsed[t])
-        outputs = actor.read_out(w, inter, memory)
-        legal = None if masks[t] is None else th.tensor(masks[t], dtype=th.bool, device=features.device)
-        previous = actions.features(actions.choose(outputs, None, legal))
-        leaning = actions.policy_terms(outputs, th.zeros_like(previous), legal).features
+        inputs = join_inputs(seen, previous, None if real.elapsed is None else real.elapsed[t])
+        rates = (actor.drive(w, inputs.sensory[:1])[1] + memory[:1] @ w["recurrent"])[0, : memory.shape[1]]
+        outputs, memory = actor.act(w, inputs, memory)
+        legal = None if step.masks is None else to_tensor(step.masks, policy.device).bool()
+        previous = actions.features(distribution.choose(outputs, None, legal))
+        leaning = distribution.terms(outputs, th.zeros_like(previous), legal).features
         sway = (leaning[1:] - leaning[0]).abs().sum(1) / (2 * actions.size)
         activity.append(memory[0].clone())
-        time_constants.append(CELLS[actor.cell].time_constant(gates[0, : actor.n_command]))
+        time_constants.append(CELLS[actor.cell].time_constant(rates))
         influence.append(sway.masked_fill(th.arange(steps, device=sway.device) > t, th.nan))
     return [to_numpy(th.stack(rows)) for rows in (activity, time_constants, influence)]
 
 
-def episode(model: NeuroFlow, env: Any, seed: int = 0, max_steps: int = 200) -> Any:
+def episode(model: NeuroFlow, env: gym.Env | VecEnv, seed: int = 0, max_steps: int = 200) -> "Dataset":
     """Play one deterministic episode in a single env with raw observations. Returns an xarray Dataset.
 
     ``influence[step, past_step]`` is how far the action at ``step`` moves when the observation at ``past_step``
@@ -70,21 +80,20 @@ def episode(model: NeuroFlow, env: Any, seed: int = 0, max_steps: int = 200) -> 
         raise ValueError("Inspection needs a single env that gives raw observations. Leave out VecNormalize.")
     policy, played = model.policy, _play(model, env, seed, checks.count("max_steps", max_steps, 1, MAX_STEPS))
     parts = {
-        key: th.tensor(np.concatenate([p[key] for p in played["parts"]]), device=policy.device)
-        for key in policy.layout.parts
+        key: to_tensor(np.concatenate([s.parts[key] for s in played]), policy.device) for key in policy.layout.parts
     }
-    normalizer, statistics = policy.normalizer, policy.normalizer.arrays(numpy=False)
+    unused = to_tensor(policy.state_layout.zeros(len(played)).previous_action, policy.device)
     with th.no_grad():
-        features = features_of(policy.averaged_actor, normalizer, normalizer.prepare(statistics, parts))
-    activity, time_constants, influence = _replay(
-        policy, features, normalizer.elapsed(statistics, parts), played["masks"]
-    )
+        real = build_inputs(
+            policy.normalizer, policy.normalizer.statistics, policy.actor_stepper().extractor, parts, unused
+        )
+    features, (activity, time_constants, influence) = real.features, _replay(policy, real, played)
     shown = {key: to_numpy(x) for key, x in parts.items() if not policy.layout.parts[key].is_image}
     arrays = {
         "observation": (("step", "entry"), np.concatenate([np.zeros((len(features), 0)), *shown.values()], 1)),
         "features": (("step", "feature"), to_numpy(features)),
-        "action": (("step", "action_entry"), np.stack(played["action"])),
-        "reward": ("step", played["reward"]),
+        "action": (("step", "action_entry"), np.stack([step.action for step in played])),
+        "reward": ("step", [step.reward for step in played]),
         "activity": (("step", "command"), activity),
         "time_constant": (("step", "command"), time_constants),
         "influence": (("step", "past_step"), influence),

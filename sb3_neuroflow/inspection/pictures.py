@@ -1,32 +1,38 @@
 """Matplotlib figures of the inspection data."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sb3_neuroflow import extras
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from xarray import Dataset
+
 _MOST_LABELS = 16
 _MOST_LINES = 8
 
 
-def _figure(height: float) -> Any:
+def _figure(height: float) -> "Figure":
     return extras.require("matplotlib.figure", "plots").Figure((9, height), layout="constrained")
 
 
-def wiring(data: Any) -> Any:
+def wiring(data: "Dataset") -> "Figure":
     """Each layer's weights as a matrix, from ``inspection.wiring``."""
     panels = {"input → inter": data["input_to_inter"]}
     for name in ("inter_to_command", "command_to_command"):
         panels |= {f"{name.replace('_to_', ' → ')}\n{gate}": data[name].sel(gate=gate) for gate in data["gate"].values}
-    panels |= {name.replace("_to_", " → "): data[name] for name in list(data.data_vars)[3:]}
+    panels |= {str(name).replace("_to_", " → "): data[name] for name in list(data.data_vars)[3:]}
     titles, gates = list(panels), data.sizes["gate"]
     rows = [titles[:1], titles[1 : 1 + gates], titles[1 + gates : 1 + 2 * gates], titles[1 + 2 * gates :]]
     limit = np.quantile(np.concatenate([np.abs(x.values[x.values != 0]) for x in panels.values()]), 0.99)
     colours = extras.require("matplotlib", "plots").colormaps["coolwarm"].with_extremes(bad="white")
     figure = _figure(10)
     figure.suptitle("Weights from each row to each column; white is unwired")
-    for strip, row in zip(figure.subfigures(4, 1, height_ratios=[2, 3, 2.4, 3]), rows, strict=True):
+    for strip, row in zip(figure.subfigures(4, 1, False, height_ratios=[2, 3, 2.4, 3])[:, 0], rows, strict=True):
         for axes, title in zip(strip.subplots(1, len(row), squeeze=False)[0], row, strict=True):
             weights = np.ma.masked_equal(panels[title].values, 0)
             image = axes.imshow(weights, cmap=colours, vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
@@ -40,7 +46,7 @@ def wiring(data: Any) -> Any:
     return figure
 
 
-def _lines(axes: Any, values: np.ndarray, names: Any, label: str) -> None:
+def _lines(axes: "Axes", values: np.ndarray, names: Iterable[str], label: str) -> None:
     lines = [axes.plot(column, drawstyle="steps-mid", linewidth=1.2)[0] for column in values.T[:_MOST_LINES]]
     axes.set_ylabel(label if values.shape[1] <= _MOST_LINES else f"{label}\n(first {_MOST_LINES})")
     if len(lines) > 1:
@@ -49,7 +55,7 @@ def _lines(axes: Any, values: np.ndarray, names: Any, label: str) -> None:
             text.set_parse_math(False)
 
 
-def activity(data: Any) -> Any:
+def activity(data: "Dataset") -> "Figure":
     """The command neurons' activity and time constants beside observations and actions, from ``inspection.episode``."""
     figure = _figure(8)
     seen, acted, active, timed = figure.subplots(4, 1, sharex=True, height_ratios=[1.2, 1, 2, 2])
@@ -65,7 +71,7 @@ def activity(data: Any) -> Any:
     return figure
 
 
-def influence(data: Any) -> Any:
+def influence(data: "Dataset") -> "Figure":
     """How much each past observation sways each action, from ``inspection.episode``."""
     figure, sway = _figure(4.2), data["influence"].values
     matrix, by_age = figure.subplots(1, 2, width_ratios=[1.3, 1])

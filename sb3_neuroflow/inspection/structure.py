@@ -1,16 +1,19 @@
 """What a model is made of."""
 
-import inspect
-from typing import Any
+from typing import TYPE_CHECKING
 
 from sb3_neuroflow import extras
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
-from sb3_neuroflow.liquid.arrays import to_numpy
-from sb3_neuroflow.liquid.cells import CELLS
-from sb3_neuroflow.policies import MlpLiquidPolicy
+from sb3_neuroflow.arrays import to_numpy
+from sb3_neuroflow.learning.rule import default_n_steps
+from sb3_neuroflow.networks.cells import CELLS
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.settings import NAMES
 
-_NOT_SETTINGS = {"policy", "env", "policy_kwargs", "device", "verbose", "tensorboard_log"}
-_UNSUPPORTED = {"use_sde", "sde_sample_freq", "use_sde_at_warmup", "optimize_memory_usage"}
+if TYPE_CHECKING:
+    from xarray import Dataset
+
+_NOT_SHOWN = {"policy_kwargs", "use_sde", "sde_sample_freq", "use_sde_at_warmup", "optimize_memory_usage"}
 _NETWORK_SETTINGS = ("actor_neurons", "critic_neurons", "sparsity", "cell", "n_critics")
 
 
@@ -25,11 +28,10 @@ def weight_counts(model: NeuroFlow) -> dict[str, tuple[int, int]]:
 
 def summary(model: NeuroFlow) -> str:
     """Spaces, settings, steps trained and weights, as text."""
-    names = [name for name in inspect.signature(NeuroFlow).parameters if name not in _NOT_SETTINGS | _UNSUPPORTED]
     policy_arguments = model.policy._get_constructor_parameters()
-    settings = {name: vars(model)[name] for name in names if name in vars(model)}
+    settings = {name: vars(model)[name] for name in NAMES if name not in _NOT_SHOWN}
     settings["train_freq"] = settings["train_freq"].frequency, settings["train_freq"].unit.value
-    settings["n_steps"] = model.n_steps or model.policy.actions.default_n_steps
+    settings["n_steps"] = model.n_steps or default_n_steps(model.policy.actions)
     settings |= {name: policy_arguments[name] for name in _NETWORK_SETTINGS} | model.policy_kwargs
     rows = {
         "policy": type(model.policy).__name__,
@@ -47,9 +49,8 @@ def summary(model: NeuroFlow) -> str:
 
 def feature_names(policy: MlpLiquidPolicy) -> list[str]:
     """A label for each number that the actor reads of an observation."""
-    extractor = policy.actor.features_extractor
-    if extractor is not None:
-        return [f"feature[{i}]" for i in range(extractor.features_dim)]
+    if policy.actor.features_extractor is not None:
+        return [f"feature[{i}]" for i in range(policy.critic.shapes["features"][1])]
     names = []
     for key, part in policy.layout.parts.items():
         if part.categories is None:
@@ -60,11 +61,11 @@ def feature_names(policy: MlpLiquidPolicy) -> list[str]:
     return names
 
 
-def wiring(model: NeuroFlow) -> Any:
+def wiring(model: NeuroFlow) -> "Dataset":
     """The effective weights of the actor that predicts, as an xarray Dataset. An unwired synapse is 0."""
     xarray = extras.require("xarray", "plots")
-    policy, actor = model.policy, model.policy.averaged_actor
-    w = {name: to_numpy(weight) for name, weight in actor.weights().items()}
+    policy, actor = model.policy, model.policy.actor
+    w = {name: to_numpy(weight) for name, weight in policy.actor_stepper().weights().items()}
     gates = CELLS[actor.cell].gates
     arrays = {
         "input_to_inter": (("input", "inter"), w["inter"]),

@@ -1,1 +1,1 @@
-"""How the networks learn. Nothing here knows of Stable-Baselines3."""
+"""Learning. ``rule.py`` says what is learned, and ``learner.py`` makes it happen."""

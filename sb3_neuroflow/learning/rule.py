@@ -1,14 +1,49 @@
-"""The learning rule: Soft Actor-Critic over windows of experience.
+"""The whole learning rule: Soft Actor-Critic over windows of experience. Start at ``evaluate``, at the end.
 
 Shapes: T steps take a loss, n more follow them for the targets, B windows, K critics, S signals.
 A signal is a quantity to maximise: the reward and, under a cost limit, the negated cost.
 A name that ends in ``_t`` belongs to a step, and one that ends in ``_tp1`` to the step after it.
 """
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch as th
 from torch import Tensor
+
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.networks.scan import Scan
+from sb3_neuroflow.networks.state import State
+from sb3_neuroflow.networks.unrolled import Unrolled
+from sb3_neuroflow.replay.windows import Windows
+from sb3_neuroflow.spaces.actions import Actions, Distribution
+from sb3_neuroflow.spaces.continuous import ContinuousActions
+from sb3_neuroflow.spaces.discrete import DiscreteActions
+
+Number = TypeVar("Number", float, Tensor)
+
+DISCRETE_ENTROPY_SHARE = 0.3  # of the largest entropy, as the default target
+LOG_TEMPERATURE_RANGE = (-20.0, 3.0)  # keeps a target that cannot be met from driving the temperature away for good
+LONGEST_AVERAGE = 2000  # updates over which the predicting actor is averaged
+AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
+
+
+class Span(NamedTuple):
+    """The rows of a window, in order."""
+
+    burn_in: int  # only bring the states up to date
+    steps: int  # T
+    n_steps: int  # n
+
+
+class Knobs(NamedTuple, Generic[Number]):
+    """The numbers that may change between updates."""
+
+    gamma: Number
+    tau: Number  # how far the target critics move towards the critics after this update
+    averaging: Number  # the same for the predicting actor
+    target_entropy: Number
+    reward_weight: Number  # in the actor's objective
+    cost_weight: Number
 
 
 class Estimates(NamedTuple):
@@ -37,6 +72,42 @@ class Losses(NamedTuple):
     temperature: Tensor
     td_errors: Tensor  # (S, K, T, B)
     weights: Tensor  # (T, B)
+
+
+def default_n_steps(actions: Actions) -> int:
+    return 6 if isinstance(actions, DiscreteActions) else 1
+
+
+def entropy_target(actions: Actions, distribution: Distribution, requested: float | str) -> float:
+    lowest, highest = distribution.entropy_range
+    if requested == "auto":
+        return -actions.n_free if isinstance(actions, ContinuousActions) else DISCRETE_ENTROPY_SHARE * highest
+    if not lowest <= float(requested) <= highest:
+        raise ValueError(
+            f"target_entropy={requested} cannot be reached: the entropy of {actions.space} lies between {lowest:g} "
+            f"and {'log(n) = ' * (lowest == 0)}{highest:.3f}. Use a value in that range, or 'auto'."
+        )
+    return float(requested)
+
+
+def knobs(gamma: float, tau: float, target_entropy: float, updates: int, multiplier: float) -> Knobs[float]:
+    """The actor maximises (Q_reward + multiplier Q_cost) / (1 + multiplier)."""
+    averaging = 1 / min(1 + AVERAGED_SHARE * updates, LONGEST_AVERAGE)
+    return Knobs(gamma, tau, averaging, target_entropy, 1 / (1 + multiplier), multiplier / (1 + multiplier))
+
+
+def pool_critics(actions: Actions, q: Tensor) -> Tensor:
+    """One value from the K critics, which are the second axis."""
+    # For discrete actions, the minimum leaves those that are rarely tried undervalued for good.
+    return q.mean(1) if isinstance(actions, DiscreteActions) else q.amin(1)
+
+
+def traces(actions: Actions, probabilities: Tensor, taken: Tensor) -> Tensor | None:
+    """How far an n-step return may follow each stored action, (rows,); None means all the way."""
+    if not isinstance(actions, DiscreteActions):
+        return None
+    chances = actions.by_branch(probabilities * taken, 0.0).sum(-1)
+    return chances.view(-1) if actions.size == 1 else chances.log().sum(-1).exp()
 
 
 def n_step_targets(
@@ -119,3 +190,80 @@ def window_errors(td_errors: Tensor, is_step: Tensor) -> Tensor:
     """How wrong the critics are about each window, (B,): 0.9 of the largest error and 0.1 of the mean, as in R2D2."""
     errors = td_errors.abs().mean(1).sum(0) * is_step
     return 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / is_step.sum(0).clamp(min=1)
+
+
+def estimate(
+    policy: MlpLiquidPolicy, windows: Windows[Tensor], batch: Unrolled, span: Span, features: Tensor, normal: Tensor
+) -> tuple[Estimates, Tensor]:
+    """What the networks make of the windows, and their memories after each step that takes a loss.
+
+    The target heads read the critic's own memory, and the actor learns from them.
+
+    :param features: of the windows' actions
+    """
+    actions, actor, critic, target = policy.actions, policy.actor, policy.critic, policy.critic_target
+    width, first = windows.is_step.shape[1], policy.state_layout.from_memories(windows.memories[0], features[0])
+    rows, by_critic = span.steps * width, (policy.units.signals, policy.n_critics, -1, width)
+    masks = None if windows.masks is None else windows.masks[span.burn_in :].flatten(0, 1)
+    taken = features[span.burn_in + 1 :].flatten(0, 1)
+
+    w, sensory = actor.weights(), batch.inputs(actor.features_extractor).sensory
+    # A shared extractor learns from the critic alone.
+    inter, actor_memory = batch.run(
+        actor, w, sensory.detach() if policy.share_features_extractor else sensory, first.actor
+    )
+    terms = policy.distribution.terms(actor.read_out(w, inter, actor_memory), normal, masks)
+
+    w, seen = critic.weights(), batch.features(critic.features_extractor)
+    _, memory = batch.run(critic, w, batch.inputs(critic.features_extractor).sensory, first.critic)
+    q_taken = critic.q_values(w, critic.assess(w, memory[:rows], seen[:rows]), taken[:rows])
+
+    w = target.unpack(target.flat)  # only its heads are used, and those are dense
+    q_policy = target.q_values(w, target.assess(w, memory.detach(), seen.detach()), terms.features)
+
+    followed, share = traces(actions, terms.features.detach(), taken) if span.n_steps > 1 else None, terms.target_share
+    estimates = Estimates(
+        q_taken=q_taken.view(by_critic),
+        q_policy=pool_critics(actions, q_policy.view(by_critic)),
+        traces=None if followed is None else followed.view(-1, width),
+        entropy=terms.entropy.view(-1, width),
+        target_share=share[:rows].view(-1, width) if isinstance(share, Tensor) else share,
+    )
+    after = State(actor_memory.detach()[:rows], taken[:rows], memory.detach()[:rows])
+    return estimates, after.memories().view(span.steps, width, -1)
+
+
+def read_outcomes(
+    windows: Windows[Tensor], span: Span, scale: Tensor, discount: Tensor, importance: Tensor | None
+) -> Outcomes:
+    start = span.burn_in
+    return Outcomes(
+        signals=(windows.signals[start:] / scale).permute(2, 0, 1),
+        discounts=windows.survives[start:-1] * discount,
+        is_step=windows.is_step[start:],
+        is_known=None if windows.masks is None else windows.masks[start:].any(-1),
+        importance=importance,
+    )
+
+
+def evaluate(
+    policy: MlpLiquidPolicy,
+    windows: Windows[Tensor],
+    span: Span,
+    knobs: Knobs[Tensor],
+    normal: Tensor,
+    importance: Tensor | None,
+    scan: Scan,
+) -> tuple[Losses, Estimates, Tensor]:
+    """The losses of one batch, the estimates behind them, and the networks' fresh memories.
+
+    :param normal: the only randomness, for the policy's actions
+    :param importance: each window's weight under prioritised replay
+    """
+    units, features = policy.units, policy.actions.features(windows.actions)
+    batch = Unrolled(policy.normalizer, windows.observations, features[:-1], windows.has_past, scan, span.burn_in)
+    estimates, memories = estimate(policy, windows, batch, span, features, normal)
+    discount = knobs.gamma if batch.elapsed is None else knobs.gamma ** batch.elapsed[span.burn_in + 1 :]
+    outcomes = read_outcomes(windows, span, units.scale, discount, importance)
+    mix = th.stack((knobs.reward_weight, knobs.cost_weight)[: units.signals]).view(-1, 1, 1)
+    return losses(estimates, outcomes, units.log_temperature, knobs.target_entropy, mix), estimates, memories

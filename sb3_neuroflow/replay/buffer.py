@@ -1,45 +1,71 @@
 """SB3's ``ReplayBuffer`` interface over linked sequences with hidden states."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 import psutil
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_neuroflow import files
-from sb3_neuroflow.actions import action_type
-from sb3_neuroflow.observations import ElapsedTime, ObservationLayout, Parts
 from sb3_neuroflow.replay.sequences import Sequences, Walk
 from sb3_neuroflow.replay.table import Schema
+from sb3_neuroflow.replay.windows import Windows
+from sb3_neuroflow.spaces import action_type
+from sb3_neuroflow.spaces.observations import WHOLE, ElapsedTime, Observation, ObservationLayout, Parts
+
+Infos = Sequence[dict[str, Any]]
 
 MAX_CAPACITY = 10**9  # node numbers are 32-bit
 MASK = "mask"
+_DERIVED = ("_layout", "_actions", "_columns", "_collected_with", "device", "sequences")  # rebuilt, and so not saved
 
 
-class Windows(NamedTuple):
-    """Stretches of experience, time first. A row is a step, or the last observation of a sequence."""
+class Past(NamedTuple):
+    """What a model that collects knows about a step, and SB3's ``add`` has no argument for."""
 
-    observations: dict[str, Any]  # raw parts, (T, B, size)
-    actions: Any  # (T + 1, B, size): the action before each row, and so the one in it at the next index
-    has_past: Any  # 0 where a row starts an episode, (T, B)
-    is_step: Any  # (T, B)
-    signals: Any  # reward, then negated cost, (T, B, S)
-    survives: Any  # 0 where the step led to a terminal state, (T, B)
-    states: Any  # the actor's and the critic's state before the first row, (1, B, width)
-    masks: Any = None  # (T, B, n_features)
+    memories: np.ndarray
+    previous_action: np.ndarray
+    has_past: np.ndarray
 
-    def flat(self) -> list[Any]:
-        return [*self.observations.values(), *(self[1:-1] if self.masks is None else self[1:])]
 
-    @classmethod
-    def from_flat(cls, arrays: Sequence[Any], keys: list[str]) -> "Windows":
-        return cls(dict(zip(keys, arrays, strict=False)), *arrays[len(keys) :])
+class Step(NamedTuple):
+    """One step of each env, checked and in its inner form."""
+
+    parts: Parts
+    next_parts: Parts
+    stored: np.ndarray
+    signals: np.ndarray
+    done: np.ndarray
+    masks: np.ndarray | None
+    next_masks: np.ndarray | None
+
+
+class _Gathered(np.ndarray):
+    """An array that is assembled on request, so that a write to it would be lost."""
+
+    def __setitem__(self, index: object, value: object) -> None:
+        if not self.flags.writeable:
+            _refuse_write()
+        super().__setitem__(index, value)  # type: ignore[call-overload]
+
+
+def _refuse_write(*_: object) -> NoReturn:
+    raise ValueError("Each observation is stored once, so next_observations is a copy. Edit observations instead.")
+
+
+def _column(read: Callable[["SequenceReplayBuffer"], np.ndarray]) -> Any:
+    """One of SB3's arrays, as a view of the filled rows: writing to it changes what is learned from."""
+
+    def get(buffer: "SequenceReplayBuffer") -> np.ndarray:
+        return buffer._by_env(read(buffer))
+
+    return property(get, lambda buffer, value: get(buffer).__setitem__(..., value))
 
 
 class SequenceReplayBuffer(ReplayBuffer):
@@ -78,40 +104,45 @@ class SequenceReplayBuffer(ReplayBuffer):
         self._layout = ObservationLayout(self.observation_space, self.elapsed_time)
         self._actions = action_type(self.action_space)
         self._columns = {key: f"obs:{key}" for key in self._layout.parts}
+        self._collected_with: Past | None = None
         self.action_dim = self._actions.size
 
-    def reset(self) -> None:
+    def _empty_sequences(self) -> Sequences:
         seen: Schema = {self._columns[key]: ((part.size,), part.dtype) for key, part in self._layout.parts.items()}
         if self.uses_masks:
             seen[MASK] = ((self._actions.n_features,), bool)
         other: Schema = {
             "action": ((self._actions.size,), self._actions.stored_dtype),
             "signals": ((1 + self.has_cost,), np.float32),
-            "done": ((), bool),
-            "survives": ((), np.float32),
-            "states": ((sum(self.state_widths),), np.float32),
+            "done": ((), np.float32),
+            "timeout": ((), np.float32),
+            "memories": ((sum(self.state_widths),), np.float32),
             "priority": ((), np.float32),
         }
-        self.sequences = Sequences(self.capacity, seen, other)
+        return Sequences(self.capacity, seen, other)
+
+    def reset(self) -> None:
+        self.sequences = self._empty_sequences()
         self.sequences.cut(self.n_envs)
         self.collected = 0  # steps that a model added itself; these count towards `learning_starts`
         self.unfitted = 0  # newest steps that the model's statistics have not seen
-        self.stale: list[np.ndarray] = []  # rows whose states, and those after them, must be computed
-        self.owner = ""  # the model whose networks the states belong to
+        self.stale: list[np.ndarray] = []  # rows whose memories, and those after them, must be computed
+        self.owner = ""  # the identity of the networks that the memories belong to
 
     def add(
         self,
-        obs: Any,
-        next_obs: Any,
-        action: np.ndarray,
-        reward: np.ndarray,
-        done: np.ndarray,
-        infos: Sequence[dict[str, Any]],
+        obs: Observation,
+        next_obs: Observation,
+        action: ArrayLike,
+        reward: ArrayLike,
+        done: ArrayLike,
+        infos: Infos,
     ) -> None:
         """Add one step of each env, as in SB3: raw observations, and Box actions scaled to [-1, 1].
 
         Masks go in ``info["action_mask"]`` and ``info["next_action_mask"]``, and costs in ``info["cost"]``.
         """
+        past, self._collected_with = self._collected_with, None
         parts, next_parts = self._layout.read(obs)[0], self._layout.read(next_obs)[0]
         sizes: set[float] = {len(rows) for rows in (*parts.values(), *next_parts.values())}
         sizes |= {np.size(action) / self.action_dim, np.size(reward), np.size(done), len(infos)}
@@ -119,7 +150,7 @@ class SequenceReplayBuffer(ReplayBuffer):
             raise ValueError(
                 f"add() takes one observation, action, reward, done and info for each of {self.n_envs} envs."
             )
-        stored, done = np.reshape(action, (self.n_envs, -1)), np.asarray(done, dtype=bool).reshape(-1)
+        stored, ended = np.reshape(action, (self.n_envs, -1)), np.asarray(done, dtype=bool).reshape(-1)
         self._actions.check_stored(stored)
         masks = next_masks = None
         if self.uses_masks:
@@ -127,10 +158,35 @@ class SequenceReplayBuffer(ReplayBuffer):
                 raise ValueError("This model uses action masks: put 'action_mask' and 'next_action_mask' in each info.")
             masks = self._actions.read_masks([info["action_mask"] for info in infos], self.n_envs)
             next_masks = np.array([info["next_action_mask"] for info in infos], dtype=bool).reshape(masks.shape)
-        signals = self.read_signals(reward, infos)
-        self.add_checked(parts, next_parts, stored, signals, done, infos, masks, next_masks)
+        self._append(
+            Step(parts, next_parts, stored, self.read_signals(reward, infos), ended, masks, next_masks), infos, past
+        )
 
-    def read_signals(self, reward: Any, infos: Sequence[dict[str, Any]], when: str = "") -> np.ndarray:
+    def add_collected(self, step: Step, infos: Infos, past: Past) -> None:
+        """Add a model's own step. It goes through ``add``, to be checked again, only if that has been overridden."""
+        if getattr(self.add, "__func__", None) is _STOCK_ADD:
+            self._append(step, infos, past)
+            return
+        if step.masks is not None and step.next_masks is not None:
+            infos = [
+                info | dict(action_mask=now, next_action_mask=then)
+                for info, now, then in zip(infos, step.masks, step.next_masks, strict=True)
+            ]
+        action = step.stored if self._actions.shape else step.stored[:, 0]
+        self._collected_with = past
+        try:
+            self.add(
+                self._layout.join(step.parts),
+                self._layout.join(step.next_parts),
+                action,
+                step.signals[:, 0],
+                step.done,
+                infos,
+            )
+        finally:
+            self._collected_with = None
+
+    def read_signals(self, reward: ArrayLike, infos: Infos, when: str = "") -> np.ndarray:
         """Rewards and negated costs, (n_envs, signals), checked."""
         signals = np.empty((self.n_envs, 1 + self.has_cost), np.float32)
         signals[:, 0] = reward
@@ -147,48 +203,32 @@ class SequenceReplayBuffer(ReplayBuffer):
             raise ValueError(f"The {name} of env {env}{when} is not finite (NaN or infinity). Fix the env.")
         return signals
 
-    def add_checked(
-        self,
-        parts: Parts,
-        next_parts: Parts,
-        stored: np.ndarray,
-        signals: np.ndarray,
-        done: np.ndarray,
-        infos: Sequence[dict[str, Any]],
-        masks: np.ndarray | None,
-        next_masks: np.ndarray | None,
-        states: np.ndarray | None = None,
-        past: Parts | None = None,
-    ) -> None:
-        """``add`` for values in their inner form. A model that collects knows the ``states`` and the ``past``."""
-        seen, next_seen = self._seen(parts, masks), self._seen(next_parts, next_masks)
-        continues = self.sequences.continues(seen)
-        if past is not None:
-            continues &= past["has_past"]
-        survives = ~done
+    def _append(self, step: Step, infos: Infos, past: Past | None) -> None:
+        seen, next_seen = self._seen(step.parts, step.masks), self._seen(step.next_parts, step.next_masks)
+        continues, before = self.sequences.continues(seen), self.sequences.newest
+        timeout = np.zeros(len(infos), np.float32)
         if self.handle_timeout_termination:
-            for env in done.nonzero()[0].tolist():
-                survives[env] = infos[env].get("TimeLimit.truncated", False)
-        step: dict[str, Any] = seen | dict(
-            action=stored, signals=signals, done=done, survives=survives, priority=np.float32(0)
-        )
-        step["states"], before = 0 if states is None else states, self.sequences.newest
-        rows = self.sequences.append(step, next_seen, done, continues, past)
-        self.unfitted += len(rows)
-        if states is None:
+            for env in step.done.nonzero()[0].tolist():
+                timeout[env] = infos[env].get("TimeLimit.truncated", False)
+        row = seen | dict(action=step.stored, signals=step.signals, done=step.done, timeout=timeout, priority=_ZERO)
+        if past is None:
+            rows = self.sequences.append(row | {"memories": _ZERO}, next_seen, step.done, continues, None)
             self.stale += [rows, before[continues]]
         else:
+            row["memories"], known = past.memories, {"has_past": past.has_past, "previous_action": past.previous_action}
+            rows = self.sequences.append(row, next_seen, step.done, continues & past.has_past, known)
             self.collected += len(rows)
+        self.unfitted += len(rows)
 
     def continues(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray:
         """Which envs' newest stored steps led to these observations."""
         return self.sequences.continues(self._seen(parts, masks))
 
-    def _seen(self, parts: Parts, masks: np.ndarray | None) -> dict[str, Any]:
+    def _seen(self, parts: Parts, masks: np.ndarray | None) -> Parts:
         seen = {column: parts[key] for key, column in self._columns.items()}
-        return seen | {MASK: masks} if self.uses_masks else seen
+        return seen if masks is None else seen | {MASK: masks}
 
-    def windows(self, starts: np.ndarray, length: int) -> tuple[Windows, Walk]:
+    def windows(self, starts: np.ndarray, length: int) -> tuple[Windows[np.ndarray], Walk]:
         """The windows that begin at the rows ``starts``, and where each of their rows is stored."""
         walk, steps = self.sequences.walk(starts, length), self.sequences.steps
         seen, is_step = self.sequences.observations(walk), (~walk.is_end).astype(np.float32)
@@ -201,16 +241,16 @@ class SequenceReplayBuffer(ReplayBuffer):
             has_past=np.concatenate((steps["has_past"].take(walk.rows[:1]), is_step[:-1])),
             is_step=is_step,
             signals=steps["signals"].take(walk.rows, 0),
-            survives=steps["survives"].take(walk.rows),
-            states=steps["states"].take(walk.rows[:1], 0),
+            survives=(steps["done"].take(walk.rows) <= steps["timeout"].take(walk.rows)).astype(np.float32),
+            memories=steps["memories"].take(walk.rows[:1], 0),
         )
         return windows, walk
 
-    def write_states(self, walk: Walk, after: np.ndarray) -> None:
-        """Store the states ``after`` each of a walk's first rows as those before the steps that follow them."""
+    def write_memories(self, walk: Walk, after: np.ndarray) -> None:
+        """Store the memories ``after`` each of a walk's first rows as those before the steps that follow them."""
         steps = min(len(after), len(walk.rows) - 1)
         joined = ~(walk.is_end[:steps] | walk.is_end[1 : steps + 1])
-        self.sequences.steps["states"][walk.rows[1 : steps + 1][joined]] = after[:steps][joined]
+        self.sequences.steps["memories"][walk.rows[1 : steps + 1][joined]] = after[:steps][joined]
 
     def raw_steps(self, rows: np.ndarray, keys: set[str]) -> tuple[Parts, np.ndarray]:
         """Some observation parts and the signals of these rows."""
@@ -229,7 +269,7 @@ class SequenceReplayBuffer(ReplayBuffer):
 
         rewards = self._normalize_reward(windows.signals[0, :, :1], env)
         actions, dones = windows.actions[1], 1 - windows.survives[0, :, None]
-        samples: Any = DictReplayBufferSamples if self._layout.is_dict else ReplayBufferSamples
+        samples = DictReplayBufferSamples if self._layout.is_dict else ReplayBufferSamples
         return samples(observations(0), self.to_torch(actions), observations(1), *map(self.to_torch, (dones, rewards)))
 
     def memory_shortage(self, steps: int) -> str | None:
@@ -255,16 +295,22 @@ class SequenceReplayBuffer(ReplayBuffer):
             self.sequences.cut(n_envs)
         self.n_envs, self.capacity = n_envs, capacity
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {
-            name: value for name, value in self.__dict__.items() if name not in ("_layout", "_actions", "_columns")
+    def as_saved(self) -> dict[str, Any]:
+        """Its attributes, a subclass's too, with the filled rows as plain arrays."""
+        state = {name: value for name, value in vars(self).items() if name not in _DERIVED}
+        return state | {
+            "stale": [np.concatenate(self.stale)] if self.stale else [],
+            "sequences": self.sequences.as_saved(),
         }
-        return state | {"device": th.device("cpu"), "format_version": files.FORMAT_VERSION}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        files.check_version(state.pop("format_version"))
-        self.__dict__.update(state)
-        self._describe_spaces()
+    @classmethod
+    def from_saved(cls, state: dict[str, Any]) -> Self:
+        buffer = cls.__new__(cls)
+        vars(buffer).update(state, device=th.device("cpu"))
+        buffer._describe_spaces()
+        buffer.sequences = buffer._empty_sequences()
+        buffer.sequences.restore(state["sequences"])
+        return buffer
 
     # SB3's attributes. The arrays are (size(), n_envs, ...) and cover the filled rows only.
 
@@ -274,19 +320,32 @@ class SequenceReplayBuffer(ReplayBuffer):
     def _by_env(self, column: np.ndarray) -> np.ndarray:
         return column[: self.size() * self.n_envs].reshape(self.size(), self.n_envs, *column.shape[1:])
 
-    def _observations(self, step: int) -> Any:
-        if step:
-            seen = self.windows(np.arange(self.sequences.count), 2)[0].observations
-            return self._layout.join({key: self._by_env(x[1]) for key, x in seen.items()})
+    def _observations(self) -> np.ndarray | Parts:
         return self._layout.join({key: self._by_env(self.sequences.steps[c]) for key, c in self._columns.items()})
+
+    def _set_observations(self, value: np.ndarray | Parts) -> None:
+        ours = self._observations()
+        for key, rows in ours.items() if isinstance(ours, dict) else [(WHOLE, ours)]:
+            rows[...] = value[key] if isinstance(value, dict) else value
+
+    def _next_observations(self) -> np.ndarray | Parts:
+        seen = self.windows(np.arange(self.sequences.count), 2)[0].observations
+        parts = {key: self._by_env(x[1]).view(_Gathered) for key, x in seen.items()}
+        for rows in parts.values():
+            rows.flags.writeable = False
+        return self._layout.join(dict(parts))
 
     buffer_size = property(lambda self: self.capacity // self.n_envs)
     pos = property(lambda self: self.sequences.cursor // self.n_envs)
     full = property(lambda self: self.sequences.count == self.capacity)
-    observations = property(lambda self: self._observations(0))
-    next_observations = property(lambda self: self._observations(1))
-    actions = property(lambda self: self._by_env(self.sequences.steps["action"]))
-    rewards = property(lambda self: self._by_env(self.sequences.steps["signals"][:, 0]))
-    states = property(lambda self: self._by_env(self.sequences.steps["states"]))
-    dones = property(lambda self: self._by_env(self.sequences.steps["done"]).astype(np.float32))
-    timeouts = property(lambda self: self.dones * self._by_env(self.sequences.steps["survives"]))
+    observations = property(_observations, _set_observations)
+    next_observations = property(_next_observations, _refuse_write)
+    actions = _column(lambda self: self.sequences.steps["action"])
+    rewards = _column(lambda self: self.sequences.steps["signals"][:, 0])
+    states = _column(lambda self: self.sequences.steps["memories"])
+    dones = _column(lambda self: self.sequences.steps["done"])
+    timeouts = _column(lambda self: self.sequences.steps["timeout"])
+
+
+_STOCK_ADD = SequenceReplayBuffer.add
+_ZERO = np.zeros((), np.float32)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sb3_neuroflow import acceleration
 from sb3_neuroflow.replay import sum_tree
 from sb3_neuroflow.replay.sequences import Sequences
 
@@ -12,8 +13,10 @@ EXPONENT_STEP = 0.01  # a new exponent means a new tree, so a schedule is follow
 class Priorities:
     """An index over the buffer's ``priority`` column, rebuilt from it when needed and never saved."""
 
-    def __init__(self, sequences: Sequences) -> None:
+    def __init__(self, sequences: Sequences, fast: bool = True) -> None:
         self.sequences = sequences
+        self._assign_leaves = acceleration.compiled(sum_tree.assign, fast)
+        self._find = acceleration.compiled(sum_tree.find, fast)
         self._tree, self._exponent, self._indexed = np.zeros(0), -1.0, 0
 
     def _catch_up(self, exponent: float) -> None:
@@ -30,7 +33,7 @@ class Priorities:
 
     def _assign(self, rows: np.ndarray, priorities: np.ndarray) -> None:
         self.sequences.steps["priority"][rows] = priorities
-        sum_tree.assign(self._tree, rows, priorities.astype(np.float64) ** self._exponent)
+        self._assign_leaves(self._tree, rows, priorities.astype(np.float64) ** self._exponent)
 
     def sample(self, uniform: np.ndarray, exponent: float, correction: float) -> tuple[np.ndarray, np.ndarray]:
         """A starting row for each of the numbers in [0, 1), and importance weights with a mean of 1.
@@ -38,7 +41,7 @@ class Priorities:
         P(i) = priority_i ** exponent / sum,  weight_i is proportional to P(i) ** -correction
         """
         self._catch_up(exponent)
-        rows = sum_tree.find(self._tree, uniform)
+        rows = self._find(self._tree, uniform)
         weights = self._tree[rows + len(self._tree) // 2] ** -correction
         return rows, (weights * (len(rows) / weights.sum())).astype(np.float32)
 

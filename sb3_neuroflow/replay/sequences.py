@@ -7,14 +7,15 @@ next episode, or stays put if there is none. Links always point to newer rows, s
 oldest row breaks none, and the layout does not depend on the number of envs.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_neuroflow.observations import Parts
 from sb3_neuroflow.replay.table import Schema, Table
+from sb3_neuroflow.spaces.observations import Parts
 
 NONE = -1
+_COUNTERS = ("cursor", "appended", "fresh_priority", "newest", "open")
 
 
 class Walk(NamedTuple):
@@ -127,6 +128,30 @@ class Sequences:
         self.ends = self.ends.select(slice(self._ends_used), capacity)
         self.capacity, self.cursor = capacity, self.count % capacity
 
-    def __getstate__(self) -> dict[str, object]:
+    def __getstate__(self) -> dict[str, Any]:
         steps = self.steps.select(slice(self.count), self.capacity)
         return {**self.__dict__, "steps": steps, "ends": self.ends.select(slice(self._ends_used), self.capacity)}
+
+    def as_saved(self) -> dict[str, Any]:
+        """Arrays and numbers, of the filled rows only."""
+        state = self.__getstate__()
+        tables = {name: state[name].columns for name in ("steps", "ends")}
+        return tables | {name: state[name] for name in _COUNTERS} | {"free_ends": np.array(self._free_ends, np.int64)}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        """Fill this empty ring with what ``as_saved`` gave."""
+        self.steps.restore(saved["steps"])
+        self.ends.restore(saved["ends"])
+        self.count, self._ends_used, self._free_ends = (
+            self.steps.allocated,
+            self.ends.allocated,
+            saved["free_ends"].tolist(),
+        )
+        vars(self).update({name: saved[name] for name in _COUNTERS})
+        links, ends = self.steps["next"], self.steps["end"]
+        if (
+            self.count > self.capacity
+            or ((links < 0) | (links >= 2 * self.count)).any()
+            or (ends >= self._ends_used).any()
+        ):
+            raise ValueError("it is damaged: its steps point outside the buffer.")

@@ -1,12 +1,12 @@
-"""A binary tree of sums in one array: the root is at 1, and the leaves fill the second half."""
+"""A binary tree of sums in one array: the root is at 1, and the leaves fill the second half.
+
+``assign`` and ``find`` are plain loops, which the accelerator can compile.
+"""
 
 import numpy as np
 from numpy import ndarray
 
-from sb3_neuroflow.native.jit import jit
 
-
-@jit
 def assign(tree: ndarray, leaves: ndarray, values: ndarray) -> None:
     for i in range(len(leaves)):
         node = leaves[i] + len(tree) // 2
@@ -16,7 +16,6 @@ def assign(tree: ndarray, leaves: ndarray, values: ndarray) -> None:
             tree[node] = tree[2 * node] + tree[2 * node + 1]  # summed afresh, so no error builds up
 
 
-@jit
 def find(tree: ndarray, shares: ndarray) -> ndarray:
     """The leaves at which the running sum passes each share of the total."""
     leaves = np.empty(len(shares), np.int64)

@@ -14,8 +14,11 @@ _PACKAGE = Path(__file__).parent
 HYPERPARAMS = (_PACKAGE if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parents[1]) / "hyperparams" / f"{ALGO}.yml"
 
 
-def register() -> None:
-    """Add NeuroFlow to the zoo. Call it before a zoo script parses its arguments; a second call does nothing."""
+def register(trusted: bool = False) -> None:
+    """Add NeuroFlow to the zoo. Call it before a zoo script parses its arguments.
+
+    :param trusted: let the zoo's scripts load checkpoints and buffers that hold code
+    """
     from sb3_neuroflow.zoo import patches  # importing the zoo changes gymnasium's TimeLimit for the whole process
 
-    patches.apply()
+    patches.apply(trusted)

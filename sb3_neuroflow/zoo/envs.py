@@ -9,24 +9,41 @@ from typing import Any
 import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import check_for_correct_spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecFrameStack
 
 from sb3_neuroflow import zoo
-from sb3_neuroflow.ensemble.sources import read_zoo_yaml, zoo_settings_folder
+from sb3_neuroflow.ensemble import Ensemble
+from sb3_neuroflow.storage import names, zoo_runs
 
 _SHAPING_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "env_kwargs")
 
 
-def _env_settings(checkpoint: Path) -> dict[str, Any] | None:
-    folder = zoo_settings_folder(checkpoint)
+def _check_wrappers(entry: object, config: Path) -> None:
+    """The zoo would import and call whatever the entry names, so that must be a wrapper class."""
+    for wrapper in entry if isinstance(entry, list) else [entry] if entry else []:
+        for path in wrapper if isinstance(wrapper, dict) else [wrapper]:
+            try:
+                names.find_class(":".join(str(path).rsplit(".", 1)), False, (gym.Wrapper, VecEnvWrapper))
+            except names.UntrustedError as error:
+                raise ValueError(f"Cannot rebuild the env from {config}: {error}") from error
+
+
+def _env_settings(checkpoint: Path, trusted: bool) -> dict[str, Any] | None:
+    folder = zoo_runs.settings_folder(checkpoint)
     if folder is None:
         return None
-    config = read_zoo_yaml(folder / "config.yml")
-    config["env_kwargs"] = read_zoo_yaml(folder / "args.yml").get("env_kwargs") or config.get("env_kwargs")
+    config = zoo_runs.read_yaml(folder / "config.yml", trusted)
+    config["env_kwargs"] = zoo_runs.read_yaml(folder / "args.yml", trusted).get("env_kwargs") or config.get(
+        "env_kwargs"
+    )
+    for key in () if trusted else ("env_wrapper", "vec_env_wrapper"):
+        _check_wrappers(config.get(key), folder / "config.yml")
     return {key: config[key] for key in _SHAPING_KEYS if config.get(key)}
 
 
-def make_env(env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Sequence[str] = ()) -> VecEnv:
+def make_env(
+    env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Sequence[str] = (), trusted: bool = False
+) -> VecEnv:
     """The env with the wrappers of the checkpoints' zoo runs, but no ``VecNormalize``: observations stay raw."""
     zoo.register()
     from rl_zoo3 import create_test_env
@@ -37,7 +54,7 @@ def make_env(env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Se
         close = difflib.get_close_matches(env_id, gym.registry, n=1)
         advice = f"Did you mean {close[0]}? If it" if close else "If it"
         raise ValueError(f"No env is called {env_id}. {advice} comes from a package, name that with --gym-packages.")
-    runs = [(path, settings) for path in checkpoints if (settings := _env_settings(path)) is not None]
+    runs = [(path, settings) for path in checkpoints if (settings := _env_settings(path, trusted)) is not None]
     for path, settings in runs:
         if settings != runs[0][1]:
             raise ValueError(f"{path} was trained with {settings}, but {runs[0][0]} with {runs[0][1]}. Use one kind.")
@@ -53,7 +70,7 @@ def make_env(env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Se
     return VecFrameStack(env, settings["frame_stack"]) if "frame_stack" in settings else env
 
 
-def check_spaces(env: VecEnv, agent: Any) -> None:
+def check_spaces(env: VecEnv, agent: BaseAlgorithm | Ensemble) -> None:
     """Raise a ValueError unless the env has the spaces that the agent was trained on."""
     wrapped = BaseAlgorithm._wrap_env(env)  # as in training, images are channels-first
     check_for_correct_spaces(wrapped, agent.observation_space, agent.action_space)

@@ -5,14 +5,18 @@ import importlib
 import importlib.util
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import rl_zoo3
 from rl_zoo3 import exp_manager, hyperparams_opt, utils
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.type_aliases import PolicyPredictor
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neuroflow import checks
-from sb3_neuroflow.algorithm.neuroflow import NeuroFlow
 from sb3_neuroflow.evaluation import EvalCallback, with_masks
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces.envs import has_action_masks
 from sb3_neuroflow.zoo import ALGO, HYPERPARAMS, search_space
 
 _COUNTS = ("n_timesteps", "n_envs", "frame_stack")  # read by the zoo, so the model never checks them
@@ -20,7 +24,7 @@ _COUNTS = ("n_timesteps", "n_envs", "frame_stack")  # read by the zoo, so the mo
 
 def _defaulting_to_our_file(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
-    def patched(self: Any, *args: Any, **kwargs: Any) -> None:
+    def patched(self: exp_manager.ExperimentManager, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
         if self.algo == ALGO and not inspect.signature(init).bind(self, *args, **kwargs).arguments.get("config"):
             self.config = str(HYPERPARAMS)
@@ -32,7 +36,7 @@ def _reading_numbers(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """YAML reads ``3e-4`` and ``1e5`` as text, on which the zoo's own parsing fails."""
 
     @functools.wraps(read)
-    def patched(self: Any) -> Any:
+    def patched(self: exp_manager.ExperimentManager) -> Any:
         if self.algo != ALGO:
             return read(self)
         try:
@@ -56,43 +60,56 @@ def _reading_numbers(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return patched
 
 
-def _passing_masks(create_test_env: Callable[..., Any]) -> Callable[..., Any]:
+def _passing_masks(create_test_env: Callable[..., VecEnv]) -> Callable[..., VecEnv]:
     """``enjoy`` and ``record_video`` make an env, load a model, then call ``predict`` without masks."""
 
     @functools.wraps(create_test_env)
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> VecEnv:
         env = create_test_env(*args, **kwargs)
 
-        def load(*args: Any, **kwargs: Any) -> Any:
-            rl_zoo3.ALGOS[ALGO] = NeuroFlow
-            return with_masks(NeuroFlow.load(*args, **kwargs), env)
-
-        if env.has_attr("action_masks"):
-            rl_zoo3.ALGOS[ALGO] = _OneLoad(load)  # type: ignore[assignment]
+        if has_action_masks(env):
+            rl_zoo3.ALGOS[ALGO] = _OneLoad(rl_zoo3.ALGOS[ALGO], env)  # type: ignore[assignment]
         return env
 
     return patched
 
 
 class _OneLoad:
-    """Stands in for the class until the next ``load``."""
+    """Stands in for the class until the next ``load``, whose model then reads the masks of ``env``."""
 
-    def __init__(self, load: Callable[..., Any]) -> None:
-        self.load = load
+    def __init__(self, algorithm: "type[BaseAlgorithm] | _OneLoad", env: VecEnv) -> None:
+        self._algorithm: type[BaseAlgorithm] = algorithm._algorithm if isinstance(algorithm, _OneLoad) else algorithm
+        self._env = env
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NeuroFlow:
-        rl_zoo3.ALGOS[ALGO] = NeuroFlow
-        return NeuroFlow(*args, **kwargs)
+    def load(self, *args: Any, **kwargs: Any) -> PolicyPredictor:
+        rl_zoo3.ALGOS[ALGO] = self._algorithm
+        return with_masks(self._algorithm.load(*args, **kwargs), self._env)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> BaseAlgorithm:
+        rl_zoo3.ALGOS[ALGO] = self._algorithm
+        return self._algorithm(*args, **kwargs)
+
+
+class _Trusting(NeuroFlow):
+    """For ``--trusted``, since the zoo's scripts pass no arguments of ours to the loaders."""
+
+    @classmethod
+    def load(cls, *args: Any, **kwargs: Any) -> Self:
+        return super().load(*args, trusted=True, **kwargs)
+
+    def load_replay_buffer(self, *args: Any, **kwargs: Any) -> None:
+        super().load_replay_buffer(*args, trusted=True, **kwargs)
 
 
 class TrialEvalCallback(exp_manager.TrialEvalCallback, EvalCallback):
     """The zoo's pruning on top of our evaluation."""
 
 
-def apply() -> None:
-    if ALGO in rl_zoo3.ALGOS:
+def apply(trusted: bool) -> None:
+    applied = ALGO in rl_zoo3.ALGOS
+    rl_zoo3.ALGOS[ALGO] = _Trusting if trusted else NeuroFlow
+    if applied:
         return
-    rl_zoo3.ALGOS[ALGO] = NeuroFlow
     hyperparams_opt.HYPERPARAMS_SAMPLER[ALGO] = search_space.sample_params
     hyperparams_opt.HYPERPARAMS_CONVERTER[ALGO] = search_space.convert_params
     manager: Any = exp_manager.ExperimentManager

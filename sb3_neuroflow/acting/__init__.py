@@ -1,0 +1,1 @@
+"""Acting: collecting experience, controlling a plain loop, and asking a model what it thinks."""

@@ -1,0 +1,93 @@
+"""Acting in a plain loop, with the state kept for you."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sb3_neuroflow.acting.answers import Answers, Question, read_observations
+from sb3_neuroflow.arrays import to_tensor
+from sb3_neuroflow.networks.contract import read_starts
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.networks.scan import torch_scan
+from sb3_neuroflow.networks.state import State
+from sb3_neuroflow.networks.unrolled import Unrolled
+from sb3_neuroflow.spaces.actions import Actions
+from sb3_neuroflow.spaces.observations import Observation, count_rows
+
+
+def override_previous(actions: Actions, previous_action: ArrayLike, running: np.ndarray) -> np.ndarray:
+    """The features of an action that someone else executed; zero where an episode is about to start."""
+    features = actions.features(actions.from_env(previous_action))
+    if len(features) != len(running):
+        raise ValueError(f"Got {len(features)} previous actions for {len(running)} observations. Pass one for each.")
+    return features * running[:, None]
+
+
+class Controller:
+    """Takes raw observations, one or a batch, and follows the policy's present weights.
+
+    >>> controller = model.controller()
+    >>> controller.reset()  # at the start of each episode
+    >>> action = controller.act(obs)
+    """
+
+    def __init__(self, policy: MlpLiquidPolicy, deterministic: bool = True, track_values: bool = False) -> None:
+        self.policy, self.deterministic = policy, deterministic
+        self._states = policy.state_layout if track_values else policy.state_layout._replace(critic=0)
+        self._begin(0)
+
+    def _begin(self, rows: int) -> None:
+        self._state = self._states.zeros(rows).flat()
+        self._starting: np.ndarray | None = np.ones(rows, dtype=bool)
+
+    def reset(self, episode_start: ArrayLike | None = None) -> None:
+        """Forget the past: everywhere, or for the envs that ``episode_start`` flags."""
+        if episode_start is None or not len(self._state):
+            self._begin(0)
+        elif (starts := read_starts(episode_start, len(self._state))) is not None:
+            self._state[starts] = 0
+            self._starting = starts.copy() if self._starting is None else self._starting | starts
+
+    def _state_for(self, rows: int, previous_action: ArrayLike | None) -> State[np.ndarray]:
+        if rows != len(self._state):
+            if self._starting is None or not self._starting.all():
+                raise ValueError(
+                    f"This controller follows {len(self._state)} envs, but got {rows}. Call reset() first."
+                )
+            self._begin(rows)
+        state = self._states.split(self._state)
+        if previous_action is None:
+            return state
+        running = np.ones(rows, dtype=bool) if self._starting is None else ~self._starting
+        state.previous_action = override_previous(self.policy.actions, previous_action, running)
+        return state
+
+    def act(
+        self, observation: Observation, previous_action: ArrayLike | None = None, action_masks: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The next action.
+
+        :param previous_action: the action that was really executed, if it was not the last one returned
+        :param action_masks: the legal actions, as from ``env.action_masks()``
+        """
+        parts, batched = self.policy.layout.read(observation)
+        rows = count_rows(parts)
+        state, masks = self._state_for(rows, previous_action), self.policy.read_masks(action_masks, rows)
+        action, self._state = self.policy.act(parts, state, masks, self.deterministic, raw=True)
+        self._starting = None
+        return action if batched else action[0]
+
+    def ask(
+        self, observation: Question, previous_action: ArrayLike | None = None, action_masks: ArrayLike | None = None
+    ) -> Answers:
+        """What the model thinks of the observation that ``act`` would get next. No state moves."""
+        if not self._states.critic:
+            raise ValueError("This controller does not follow the critic's memory. Use controller(track_values=True).")
+        policy, (parts, as_tensors) = self.policy, read_observations(self.policy, observation)
+        rows = count_rows(parts)
+        state = self._state_for(rows, previous_action)
+        previous, windows = (
+            to_tensor(state.previous_action[None], policy.device),
+            {key: x[None] for key, x in parts.items()},
+        )
+        batch = Unrolled(policy.normalizer, windows, previous, previous.new_ones(1, rows), torch_scan)
+        return Answers(policy, batch, state, policy.read_masks(action_masks, rows), None, as_tensors)

@@ -1,1 +1,0 @@
-"""The SB3 algorithm and the parts that it is put together from."""

@@ -1,0 +1,206 @@
+"""Trains a policy from a buffer: reads the schedules, keeps the statistics, samples windows and runs updates."""
+
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import numpy as np
+import torch as th
+
+from sb3_neuroflow import acceleration
+from sb3_neuroflow.learning import refresh, rule
+from sb3_neuroflow.learning.engine import Engine, check_batch_fits
+from sb3_neuroflow.learning.multiplier import Multiplier
+from sb3_neuroflow.learning.update import METRICS
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
+from sb3_neuroflow.replay.priorities import Priorities
+from sb3_neuroflow.replay.sequences import Walk
+from sb3_neuroflow.settings import Settings, value_at
+
+MAX_LEARNING_RATE = 1.0
+LONGEST_FIT_INTERVAL = 250  # steps
+BYTES_SAMPLED_TOGETHER = 1 << 20
+_RATES = ("critic_learning_rate", "learning_rate", "ent_coef_learning_rate")  # in the order of the engine's steps
+
+
+@dataclass
+class Run:
+    """Where a run stands. The learner counts its updates here."""
+
+    step: int
+    remaining: float  # the share of the run
+    updates: int
+    rng: np.random.Generator
+    multiplier: Multiplier
+
+
+class Learner:
+    """Holds only what can be rebuilt, so it is not saved. Settings come with each call, since they may change."""
+
+    def __init__(self, policy: MlpLiquidPolicy, settings: Settings) -> None:
+        self.policy, self.engine = policy, Engine(policy)
+        self._priorities: Priorities | None = None
+        self._ent_coef = settings.ent_coef
+        first_rate = value_at(settings.learning_rate, 1.0)
+        policy.make_optimizers(first_rate)
+        # Our own rates as we last set them, and the groups that we set them in.
+        self._rates: list[tuple[float, dict[str, float]]] = [(first_rate, {})] * len(_RATES)
+
+    def forget_rates(self) -> None:
+        """Give the optimisers the model's rates again, whatever they hold."""
+        self._rates = [(math.nan, {})] * len(_RATES)
+
+    def _span(self, settings: Settings) -> rule.Span:
+        n_steps = settings.n_steps or rule.default_n_steps(self.policy.actions)
+        return rule.Span(settings.burn_in, settings.sequence_length, n_steps)
+
+    def _entropy_target(self, settings: Settings) -> float:
+        return rule.entropy_target(self.policy.actions, self.policy.distribution, settings.target_entropy)
+
+    def check(self, settings: Settings) -> None:
+        """Refuse settings that do not suit this policy."""
+        self._entropy_target(settings)
+        check_batch_fits(self.policy, self._span(settings), settings.batch_size)
+
+    def prepare(self, settings: Settings, run: Run) -> None:
+        """Bring the optimisers and the engine up to date. At a run's start, this finds faults before any step does."""
+        self.policy.actor_stepper()  # passes a user's edits of the actor on to the average
+        self.policy.set_training_mode(True)
+        if not hasattr(self.policy.actor, "optimizer") or not hasattr(self.policy.critic, "optimizer"):
+            self.policy.make_optimizers(value_at(settings.learning_rate, run.remaining))
+        self.engine.refresh(settings.compile, settings.learns_temperature)
+        for i, (name, step) in enumerate(zip(_RATES, self.engine.steps, strict=False)):
+            name = "learning_rate" if getattr(settings, name) is None else name
+            rate = value_at(getattr(settings, name), run.remaining)
+            if not 0 <= rate <= MAX_LEARNING_RATE:
+                raise ValueError(
+                    f"{name} is {rate} at step {run.step}, where training would diverge. "
+                    f"Keep it between 0 and {MAX_LEARNING_RATE}; 1e-3 is usual."
+                )
+            self._set_rate(i, name, rate, step.optimizer)
+
+    def _set_rate(self, index: int, name: str, rate: float, optimizer: th.optim.Optimizer) -> None:
+        """A rate that a user gave the optimiser itself holds until our own changes."""
+        (before, group), groups = self._rates[index], optimizer.param_groups
+        if rate == before:
+            return
+        overruled = group is groups[0] and group["lr"] not in (before, rate)
+        self._rates[index] = rate, groups[0]
+        for each in groups:
+            each["lr"] = rate
+        if overruled:
+            raise ValueError(
+                f"An optimiser's rate was set by hand while {name} moves it too. Set model.{name} instead."
+            )
+
+    def catch_up(self, settings: Settings, buffer: SequenceReplayBuffer, multiplier: Multiplier) -> bool:
+        """Fit statistics and compute missing memories, if that is due. Returns whether memories were computed."""
+        policy, units, ent_coef = self.policy, self.policy.units, settings.ent_coef
+        if buffer.owner != policy.identity:  # its memories come from other networks, or from before any statistics
+            buffer.owner, buffer.stale = policy.identity, [np.arange(buffer.sequences.count)]
+            buffer.unfitted = buffer.sequences.count
+        seen = units.count.item()
+        given = None if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
+        if given is not None and (not seen or ent_coef != self._ent_coef or not settings.learns_temperature):
+            units.set_temperature(given)
+        self._ent_coef = ent_coef
+        if buffer.unfitted and (buffer.stale or buffer.unfitted >= min(seen / 20, LONGEST_FIT_INTERVAL)):
+            factors = refresh.fit_statistics(policy, buffer, temperature_has_units=given is not None)
+            multiplier.rescale(factors[0] / factors[-1])
+            if given is not None and not settings.learns_temperature:  # rounding must not build up as the scale moves
+                units.set_temperature(given)
+        if not buffer.stale:
+            return False
+        policy.set_training_mode(False)
+        refresh.compute_stale_memories(policy, buffer, acceleration.best_scan(bool(settings.compile)))
+        return True
+
+    def train(
+        self,
+        settings: Settings,
+        buffer: SequenceReplayBuffer,
+        run: Run,
+        updates: int,
+        batch_size: int,
+        guard: AbstractContextManager[None],
+    ) -> dict[str, float]:
+        """Returns the values to log.
+
+        :param guard: is entered around each stretch of work that must not be left half done
+        """
+        self.prepare(settings, run)
+        span = self._span(settings)
+        count = -(-batch_size // span.steps)
+        # Sampling costs much the same for one batch as for a dozen small ones.
+        together = max(BYTES_SAMPLED_TOGETHER // (count * sum(span) * buffer.sequences.steps.row_bytes), 1)
+        totals = np.zeros(len(METRICS))
+        for done in range(0, updates, together):
+            with guard:
+                try:
+                    totals += self._update(settings, buffer, run, span, count, min(together, updates - done))
+                finally:
+                    self.policy.accept_actor()
+        return self._report(settings, totals / updates)
+
+    def _starts(
+        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, windows: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        uniform = run.rng.random(windows)
+        if not settings.prioritized_replay:
+            self._priorities = None
+            return (uniform * buffer.sequences.count).astype(np.int64), np.zeros(0, np.float32)
+        if self._priorities is None or self._priorities.sequences is not buffer.sequences:
+            self._priorities = Priorities(buffer.sequences, bool(settings.compile))
+        exponents = (value_at(x, run.remaining) for x in (settings.priority_exponent, settings.importance_exponent))
+        return self._priorities.sample(uniform, *exponents)
+
+    def _numbers(self, settings: Settings, run: Run) -> np.ndarray:
+        tau = settings.tau * (run.updates % settings.target_update_interval == 0)
+        knobs = rule.knobs(settings.gamma, tau, self._entropy_target(settings), run.updates, run.multiplier.value)
+        adam = [number for step in self.engine.steps for number in step.begin()]
+        return np.array([*knobs, min(settings.max_grad_norm or math.inf, 1e30), *adam], np.float32)
+
+    def _update(
+        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, span: rule.Span, count: int, updates: int
+    ) -> np.ndarray:
+        """Make ``updates`` updates of ``count`` windows each. Returns the sum of their metrics."""
+        policy, runner = self.policy, self.engine.runner(span, count, settings.prioritized_replay)
+        starts, importance = self._starts(settings, buffer, run, updates * count)
+        windows, walk = buffer.windows(starts, sum(span))
+        noise = updates, (span.steps + span.n_steps) * count, policy.distribution.n_noise
+        normal = run.rng.standard_normal(noise, np.float32)
+        memories = np.empty((span.steps, *windows.memories.shape[1:]), np.float32)
+        arrays, errors, totals = (
+            windows.flat(policy.layout.parts),
+            np.empty(len(starts), np.float32),
+            np.zeros(len(METRICS)),
+        )
+        for i in range(updates):
+            batch = slice(i * count, (i + 1) * count)
+            inputs = [self._numbers(settings, run), normal[i], importance[batch], *[x[:, batch] for x in arrays]]
+            if i == 0:
+                update = runner.engine(inputs)
+            metrics, memories[:, batch], *extra = update(*inputs)
+            totals += metrics
+            if not math.isfinite(metrics.sum()):
+                raise ValueError(
+                    f"Training diverged at step {run.step}: a loss or gradient is not finite, and was "
+                    "not applied. Lower the learning rate, or go back to an earlier checkpoint."
+                )
+            if extra:
+                errors[batch] = extra[0]
+            run.updates += 1
+        buffer.write_memories(Walk(walk.rows[span.burn_in :], walk.is_end[span.burn_in :]), memories)
+        if self._priorities is not None:
+            self._priorities.update(starts, errors)
+        return totals
+
+    def _report(self, settings: Settings, means: np.ndarray) -> dict[str, float]:
+        report = dict(zip(METRICS, means.tolist(), strict=True))
+        for name, step in zip(_RATES[:2], self.engine.steps, strict=False):
+            report[name] = float(step.optimizer.param_groups[0]["lr"])
+        if not settings.learns_temperature:
+            del report["ent_coef_loss"]
+            report["ent_coef"] = float(settings.ent_coef)
+        return report

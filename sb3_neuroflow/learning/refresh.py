@@ -1,0 +1,69 @@
+"""Bringing the model's statistics and the buffer's stored states up to date with the experience."""
+
+import numpy as np
+import torch as th
+
+from sb3_neuroflow.arrays import to_numpy, to_tensor
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.networks.scan import Scan
+from sb3_neuroflow.networks.state import State
+from sb3_neuroflow.networks.unrolled import Unrolled
+from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
+from sb3_neuroflow.replay.sequences import Walk
+from sb3_neuroflow.replay.windows import Windows
+
+_VALUES_PER_PASS = 2_000_000  # bounds the memory that one pass over the buffer takes
+_STEPS_PER_PASS = 64
+
+
+def _rows_per_pass(policy: MlpLiquidPolicy) -> int:
+    return max(_VALUES_PER_PASS // (sum(policy.normalizer.sizes.values()) + 8 * policy.state_layout.critic), 1)
+
+
+def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temperature_has_units: bool) -> list[float]:
+    """Add the steps that the statistics have not seen, and keep the critics' values true as the scale moves.
+
+    Returns the factor by which each signal's values changed in the critics' own units.
+    """
+    rows, size = buffer.sequences.latest(buffer.unfitted), _rows_per_pass(policy)
+    buffer.unfitted, signals = 0, []
+    for start in range(0, len(rows), size):
+        parts, chunk = buffer.raw_steps(rows[start : start + size], policy.normalizer.standardized)
+        policy.normalizer.fit(parts)
+        signals.append(chunk)
+    factors = policy.units.fit(np.concatenate(signals), temperature_has_units)
+    for critic in (policy.critic, policy.critic_target):
+        critic.scale_outputs(factors.repeat_interleave(policy.n_critics))
+    return factors.tolist()
+
+
+@th.no_grad()
+def replay_memories(
+    policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, starts: np.ndarray, length: int, scan: Scan
+) -> tuple[np.ndarray, Walk]:
+    """Both networks' memories after each row of the windows at ``starts``, (length, windows, width)."""
+    (arrays, walk), keys = buffer.windows(starts, length), policy.layout.parts
+    windows = Windows.from_flat([to_tensor(x, policy.device) for x in arrays.flat(keys)], keys)
+    features = policy.actions.features(windows.actions)
+    batch = Unrolled(policy.normalizer, windows.observations, features[:-1], windows.has_past, scan)
+    first = policy.state_layout.from_memories(windows.memories[0], features[0])
+    actor, critic = (
+        batch.run(network, network.weights(), batch.inputs(network.features_extractor).sensory, command)[1]
+        for network, command in ((policy.actor, first.actor), (policy.critic, first.critic))
+    )
+    after = State(actor, features[1:].flatten(0, 1), critic)
+    return to_numpy(after.memories()).reshape(length, len(starts), -1), walk
+
+
+def compute_stale_memories(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, scan: Scan) -> None:
+    """Run the networks from the first stale row of each sequence to its end."""
+    stale = np.unique(np.concatenate(buffer.stale))
+    successors = buffer.sequences.steps["next"][stale, 0]
+    waiting = np.setdiff1d(stale, successors[successors % 2 == 0] // 2)
+    length = min(_STEPS_PER_PASS, 1 + max(len(stale) // max(len(waiting), 1), 2))
+    width = max(_rows_per_pass(policy) // length, 1)
+    while len(waiting):
+        memories, walk = replay_memories(policy, buffer, waiting[:width], length, scan)
+        buffer.write_memories(walk, memories)
+        waiting = np.concatenate((walk.rows[-1, ~walk.is_end.any(0)], waiting[width:]))
+    buffer.stale = []

@@ -1,1 +1,0 @@
-"""Sparse liquid networks. Nothing here knows of Stable-Baselines3."""

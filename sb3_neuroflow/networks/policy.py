@@ -1,0 +1,345 @@
+"""The SB3 policy that holds the networks, their statistics and their optimisers."""
+
+import copy
+import inspect
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from numpy.typing import ArrayLike
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import get_device
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from sb3_neuroflow import checks
+from sb3_neuroflow.networks import options
+from sb3_neuroflow.networks.actor import Actor, AveragedActor, learned_tensors
+from sb3_neuroflow.networks.averaging import EditDetector
+from sb3_neuroflow.networks.cells import CELLS
+from sb3_neuroflow.networks.contract import DroppedStateAlarm, read_starts, read_state
+from sb3_neuroflow.networks.critic import Critic
+from sb3_neuroflow.networks.network import Core, refuse_stateless_call
+from sb3_neuroflow.networks.state import State, StateLayout
+from sb3_neuroflow.networks.stepper import Stepper
+from sb3_neuroflow.networks.units import Units
+from sb3_neuroflow.spaces import action_type
+from sb3_neuroflow.spaces.normalizer import Normalizer
+from sb3_neuroflow.spaces.observations import ElapsedTime, Observation, ObservationLayout, Parts, count_rows, key_order
+from sb3_neuroflow.storage import archive, files, formats
+from sb3_neuroflow.watch import Derived, Snapshot, Watch, members_of
+
+WEIGHT_DECAY = 0.05  # without it the memory learns to tell the few early episodes apart, and not the task
+
+
+class Traits(NamedTuple):
+    """What a model's policy and its buffer must agree on, besides the spaces."""
+
+    elapsed_time: ElapsedTime
+    uses_masks: bool
+    has_cost: bool
+
+
+class MlpLiquidPolicy(BasePolicy):
+    """A liquid actor and a liquid critic. ``docs/parameters.md`` describes the arguments.
+
+    ``actor`` is trained and collects experience. ``averaged_actor`` is a running average of its weights, which is
+    steadier; ``predict``, controllers and exports use that one. It starts again from any weights that you give
+    the actor.
+    """
+
+    default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        actor_neurons: int = 80,
+        critic_neurons: int = 80,
+        sparsity: float = 0.5,
+        cell: str = "liquid",
+        log_std_bounds: tuple[float, float] = (-5.0, 2.0),
+        net_arch: options.NetArch = None,
+        activation_fn: Callable[[], nn.Module] = nn.ReLU,
+        n_critics: int = 2,
+        features_extractor_class: type[BaseFeaturesExtractor] | None = None,
+        features_extractor_kwargs: dict[str, Any] | None = None,
+        share_features_extractor: bool = False,
+        normalize_images: bool = True,
+        normalize_observations: bool = True,
+        optimizer_class: type[th.optim.Optimizer] | None = None,
+        optimizer_kwargs: dict[str, Any] | None = None,
+        *,
+        elapsed_time: ElapsedTime = None,
+        uses_masks: bool = False,
+        has_cost: bool = False,
+    ) -> None:
+        given = locals()
+        arguments = {name: given[name] for name in list(inspect.signature(MlpLiquidPolicy.__init__).parameters)[1:]}
+        del arguments["lr_schedule"]  # the rate is the model's
+        arguments["features_extractor_class"] = (
+            features_extractor_class or self.default_extractor
+        )  # any class can load it
+        if optimizer_class is None:
+            optimizer_class = th.optim.AdamW
+            optimizer_kwargs = {"weight_decay": WEIGHT_DECAY} | (optimizer_kwargs or {})
+        super().__init__(
+            observation_space,
+            action_space,
+            features_extractor_class or self.default_extractor,
+            dict(features_extractor_kwargs or {}),
+            normalize_images=normalize_images,
+            optimizer_class=optimizer_class,
+            optimizer_kwargs=optimizer_kwargs,
+            squash_output=isinstance(action_space, spaces.Box),
+        )
+        self._arguments, self.traits = arguments, Traits(elapsed_time, uses_masks, has_cost)
+        self.actions = action_type(action_space)
+        self.distribution = self.actions.distribution(options.std_bounds(log_std_bounds))
+        self.n_critics = checks.count("n_critics", n_critics, 1, 100)
+        self.share_features_extractor = share_features_extractor
+        self._alarm = DroppedStateAlarm()
+        self._build()
+
+    @options.float32_by_default()
+    def _build(self) -> None:
+        given, actions = self._arguments, self.actions
+        self.layout = ObservationLayout(self.observation_space, self.traits.elapsed_time)
+        if len(self.layout.parts) > 1:  # weights that come from elsewhere must say which key each input belongs to
+            self.register_buffer("key_order", th.tensor(key_order(self.observation_space), dtype=th.float32))
+        self.normalizer = Normalizer(self.layout, self._keys_to_standardize(), self.normalize_images)
+        self.units = Units(signals=1 + self.traits.has_cost)
+
+        actor_head, critic_head = options.head_widths(given["net_arch"])
+        sparsity, cell = (
+            checks.number("sparsity", given["sparsity"], 0, 0.99),
+            checks.one_of("cell", given["cell"], CELLS),
+        )
+        activation, extractor = options.activation(given["activation_fn"]), self._make_extractor()
+        features = sum(self.normalizer.sizes.values()) if extractor is None else extractor.features_dim
+        actor_core, critic_core = (
+            Core(features + actions.n_features, options.neurons(name, given[name]), sparsity, cell, activation)
+            for name in ("actor_neurons", "critic_neurons")
+        )
+        self.actor = Actor(actor_core, self.distribution.n_outputs, actor_head)
+        self.critic = Critic(critic_core, features, actions, self.n_critics * self.units.signals, critic_head)
+        # The target has no extractor, since its heads read the critic's own memory and features.
+        self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
+        self.critic.features_extractor = extractor
+        self.actor.features_extractor = extractor if self.share_features_extractor else self._make_extractor()
+        self.averaged_actor = AveragedActor(self.actor)
+        self.state_layout = StateLayout(self.actor.n_command, actions.n_features, self.critic.n_command)
+        self.identity = secrets.token_hex(8)  # tells the states that these networks stored from any others
+        self._edits = EditDetector(self.actor, self.averaged_actor)
+        self._actor_stepper = Derived(MlpLiquidPolicy._make_actor_stepper)
+        self._critic_stepper = Derived(MlpLiquidPolicy._make_critic_stepper)
+        self.train(False)
+
+    @property
+    def _only_flattens(self) -> bool:
+        images = any(part.is_image for part in self.layout.parts.values())
+        combines = self.features_extractor_class is CombinedExtractor and not images
+        return self.features_extractor_class is FlattenExtractor or (combines and self.normalize_images)
+
+    def _make_extractor(self) -> BaseFeaturesExtractor | None:
+        return None if self._only_flattens else self.make_features_extractor()
+
+    def _keys_to_standardize(self) -> set[str]:
+        keys, wanted = set(), self._arguments["normalize_observations"]
+        for key, part in self.layout.parts.items():
+            # An extractor may use integers as indices, and needs the pixels of a picture on one scale.
+            as_given = not self._only_flattens and (part.dtype != np.float32 or len(part.shape) == 3)
+            if wanted and isinstance(part.space, spaces.Box) and not part.is_image and not as_given:
+                keys.add(key)
+        return keys
+
+    def make_optimizers(self, learning_rate: float) -> None:
+        """Give each network that lacks one an optimiser. A policy that only acts never pays for them."""
+        own = [self.actor.flat] if self.share_features_extractor else self.actor.parameters()
+        for network, parameters in ((self.actor, own), (self.critic, self.critic.parameters())):
+            if not hasattr(network, "optimizer"):
+                network.optimizer = self.optimizer_class(parameters, lr=learning_rate, **self.optimizer_kwargs)  # type: ignore[call-arg]
+        if not hasattr(self.units, "optimizer"):
+            self.units.optimizer = th.optim.Adam([self.units.log_temperature], lr=learning_rate)
+
+    def place(self, device: th.device | str) -> Self:
+        """``to``, where "auto" takes a GPU only for a feature extractor: the rest is far quicker on the CPU."""
+        return self.to("cpu" if device == "auto" and self._only_flattens else get_device(device))
+
+    def set_training_mode(self, mode: bool) -> None:
+        # SB3 calls this at every step, and only feature extractors and activations can have a mode.
+        vars(self)["training"] = mode
+        for network in (self._modules["actor"], self._modules["critic"]):
+            if network is not None and network._modules and network.training != mode:
+                network.train(mode)
+
+    # Acting
+
+    def _make_actor_stepper(self) -> tuple[Stepper, Watch]:
+        self.actor.check()
+        self._edits.follow(self.actor, self.averaged_actor)
+        watched = members_of(self, self.normalizer, *self.actor.modules(), *self.averaged_actor.modules())
+        return Stepper(self.actor, self.normalizer, self.averaged_actor), Watch(watched)
+
+    def _make_critic_stepper(self) -> tuple[Stepper, Watch]:
+        return Stepper(self.critic, self.normalizer), Watch(members_of(self, self.normalizer, *self.critic.modules()))
+
+    def actor_stepper(self) -> Stepper:
+        """Steps the averaged actor, which this call brings up to date with any edit of the actor."""
+        stepper = self._actor_stepper.of(self)
+        return self._actor_stepper.of(self) if self._edits.pass_edits_on() else stepper
+
+    def critic_stepper(self) -> Stepper:
+        return self._critic_stepper.of(self)
+
+    def accept_actor(self) -> None:
+        """Declare that the average has taken the actor's present weights into account."""
+        self._actor_stepper.of(self)
+        self._edits.accept()
+
+    def read_masks(self, action_masks: ArrayLike | None, rows: int) -> np.ndarray | None:
+        if action_masks is not None:
+            return self.actions.read_masks(action_masks, rows)
+        if self.traits.uses_masks:
+            raise ValueError(
+                "This model was trained with action masks, so it needs action_masks=env.action_masks(). "
+                "To evaluate it, use evaluate_policy and EvalCallback from sb3_neuroflow.evaluation."
+            )
+        return None
+
+    def act(
+        self, parts: Parts, state: State[np.ndarray], masks: np.ndarray | None, deterministic: bool, raw: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Env actions and the next state, flat. The critic steps too if the state holds its memory."""
+        actions, critic = self.actions, state.critic
+        outputs, command = self.actor_stepper()(parts, state.previous_action, state.actor, raw)
+        if critic.size:
+            critic = self.critic_stepper()(parts, state.previous_action, critic, raw)[1]
+        normal = None if deterministic else th.randn(len(command), actions.n_features, dtype=th.float32).numpy()
+        stored = self.distribution.choose(outputs, normal, masks)
+        return actions.to_env(stored), State(command, actions.features(stored), critic).flat()
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: ArrayLike | None = None,
+        deterministic: bool = False,
+        action_masks: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+        """The action, and the state to pass to the next call: a tuple of one (n_envs, width) array."""
+        layout, states = self.layout, self.state_layout
+        parts, batched = layout.read(observation, raw=False)
+        if layout.clock is not None and not self.normalizer.is_wrapped(layout.clock[0]):
+            layout.check(parts)
+        rows = count_rows(parts)
+        self._alarm.observe(state, episode_start)
+        flat = read_state(
+            None if state is None else state[0], read_starts(episode_start, rows), (rows, states.acting_width)
+        )
+        action, after = self.act(parts, states.split(flat), self.read_masks(action_masks, rows), deterministic, False)
+        return action if batched else action.squeeze(0), (after,)
+
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
+        refuse_stateless_call("A liquid policy")
+
+    _predict = forward
+
+    def scale_action(self, action: np.ndarray) -> np.ndarray:
+        return self.actions.from_env(action).reshape(np.shape(action))
+
+    # Weights in and out
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self.actor_stepper()
+        return super().state_dict(*args, **kwargs)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Around a load of the whole policy. If that brings an average of its own, the new actor is no edit."""
+        self.actor_stepper()
+        average, wiring = Snapshot(learned_tensors(self.averaged_actor)), self.critic.mask.clone()
+        try:
+            yield
+        finally:
+            average.follow(learned_tensors(self.averaged_actor))
+            if average.differs():
+                self.accept_actor()
+            if not th.equal(wiring, self.critic.mask.to(wiring)):
+                self.identity = secrets.token_hex(8)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """As in torch. Weights that were trained on a Dict with its keys in another order are matched by key."""
+        order, space = state_dict.get("key_order"), self.observation_space
+        if order is not None and isinstance(space, spaces.Dict) and len(order) == len(space):
+            keys = [sorted(space)[rank] for rank in order.argsort().argsort()]
+            if keys != list(space):
+                self._reorder(spaces.Dict([(key, space[key]) for key in keys]))
+        with self._loading():
+            return super().load_state_dict(state_dict, strict, assign)
+
+    def _reorder(self, space: spaces.Dict) -> None:
+        """Build the networks again, since an extractor's layers follow the order of its space."""
+        device, optimizer = self.device, getattr(self.actor, "optimizer", None)
+        self.observation_space = self._arguments["observation_space"] = space
+        with th.random.fork_rng([]):
+            self._build()
+        self.to(device)
+        if optimizer is not None:
+            self.make_optimizers(optimizer.param_groups[0]["lr"])
+
+    def load_from_vector(self, vector: np.ndarray) -> None:
+        with self._loading():
+            super().load_from_vector(vector)
+
+    def __getstate__(self) -> dict[str, object]:
+        self.actor_stepper()
+        return {name: value for name, value in super().__getstate__().items() if name != "_edits"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        self._edits = EditDetector(self.actor, self.averaged_actor)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return self._arguments | {"lr_schedule": self._dummy_schedule}
+
+    def as_saved(self) -> dict[str, object]:
+        return {"arguments": self._arguments, "weights": self.state_dict()}
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Self:
+        policy = cls(lr_schedule=cls._dummy_schedule, **saved["arguments"])
+        policy.load_state_dict(saved["weights"])
+        return policy
+
+    def save(self, path: files.Target) -> None:
+        """Save the policy alone. If that fails or is killed, a file already at ``path`` stays whole."""
+        with files.atomic_writer(path) as file:
+            archive.write(file, formats.POLICY, self.as_saved())
+
+    @classmethod
+    def load(cls, path: files.Target, device: th.device | str = "auto", *, trusted: bool = False) -> Self:
+        """Load what ``save`` wrote. A file that holds code is refused unless it is ``trusted``."""
+        with files.reader(path, "pth", "a liquid policy") as file:
+            return cls.from_saved(formats.read(file, formats.POLICY, trusted)).place(device)
+
+
+class CnnLiquidPolicy(MlpLiquidPolicy):
+    """For images: SB3's ``NatureCNN`` in front of each network."""
+
+    default_extractor = NatureCNN
+
+
+class MultiInputLiquidPolicy(MlpLiquidPolicy):
+    """For Dict observations: SB3's ``CombinedExtractor`` in front of each network."""
+
+    default_extractor = CombinedExtractor
