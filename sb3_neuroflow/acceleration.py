@@ -88,7 +88,9 @@ def _agree(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray], starts: Seq
 
 
 class Runner:
-    """Runs a job on NumPy arrays: from a tape that is checked and kept current, or else on torch.
+    """Runs a job on NumPy arrays: from a tape that has been checked, or else on torch.
+
+    Its owner keeps a ``Watch`` on the job's places, and makes a new runner when they change.
 
     :param fast: False for plain torch
     :param on_obstacle: told what keeps the job off the tape
@@ -111,9 +113,10 @@ class Runner:
         if self._fast:
             outcome = self._job.obstacle() or why_unavailable() or self._record(state)
             if not isinstance(outcome, str):
-                return outcome[0], Watch([*places, outcome[1]])
+                owned = {x.untyped_storage().data_ptr() for x in state}
+                return outcome[0], Watch([[x for x in outcome[1] if x.data_ptr() not in owned]])
             self._on_obstacle(outcome)
-        return functools.partial(_on_torch, self._job, best_scan(self._fast), device), Watch(places)
+        return functools.partial(_on_torch, self._job, best_scan(self._fast), device), Watch([])
 
     def _record(self, state: list[Tensor]) -> tuple[Engine, list[Tensor]] | str:
         """A tape that agrees with plain torch on the example, and the tensors it points to; or why there is none."""

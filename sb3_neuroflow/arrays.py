@@ -14,6 +14,7 @@ from torch import Tensor
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
+_FLOAT = np.dtype(np.float32)
 _ZERO = np.zeros((), np.float32)
 _HALF = np.full((), 0.5, np.float32)
 
@@ -44,6 +45,14 @@ def _numpy_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.nda
     return y
 
 
+def _numpy_sigmoid(x: np.ndarray) -> np.ndarray:
+    y = x * _HALF
+    np.tanh(y, y)  # cannot overflow, unlike 1 / (1 + exp(-x))
+    y *= _HALF
+    y += _HALF
+    return y
+
+
 def _numpy_softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
@@ -54,10 +63,10 @@ _NUMPY = Ops[np.ndarray](
     exp=np.exp,
     log=np.log,
     relu=lambda x: np.maximum(x, _ZERO),
-    sigmoid=lambda x: np.tanh(x * _HALF) * _HALF + _HALF,  # cannot overflow, unlike 1 / (1 + exp(-x))
+    sigmoid=_numpy_sigmoid,
     log_sigmoid=lambda x: -np.logaddexp(_ZERO, -x),
     softmax=_numpy_softmax,
-    floats=lambda x: x.astype(np.float32, copy=False),
+    floats=lambda x: x if x.dtype is _FLOAT else x.astype(_FLOAT),
     cat=lambda parts: np.concatenate(parts, -1),
     amin=np.minimum.reduce,
     amax=np.maximum.reduce,

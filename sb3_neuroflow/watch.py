@@ -6,7 +6,7 @@ holds addresses or copies (a tape, NumPy views, the averaged actor) asks one of 
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter, is_, is_not
 from typing import Generic, TypeVar
 
 import torch as th
@@ -16,6 +16,7 @@ from torch.nn.modules import module as torch_module
 _T = TypeVar("_T")
 _Source = TypeVar("_Source")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_END = object()
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -45,28 +46,34 @@ def hooks_of(*modules: nn.Module) -> list[Collection[object]]:
 
 
 class Watch:
-    """Notices when an object in the given places is replaced, or a tensor there is frozen, hooked or moved.
+    """Notices when an object in the given places is replaced, or a tensor there is moved.
 
     :param places: collections that stay up to date, such as lists and the ``values()`` of dicts
+    :param gradients: also notice when a parameter is frozen or hooked
     """
 
-    def __init__(self, places: Iterable[Collection[object]]) -> None:
+    def __init__(self, places: Iterable[Collection[object]], gradients: bool = False) -> None:
         self._places = list(places)
         self._objects = [*chain.from_iterable(self._places)]
         self._tensors = [x for x in self._objects if isinstance(x, Tensor)]
-        self._parameters = [x for x in self._tensors if isinstance(x, nn.Parameter)]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._parameters = [x for x in self._tensors if gradients and isinstance(x, nn.Parameter)]
         self._marks = self._read_marks()
+        # Most places are empty, and quicker to check apart. A marker after the others shows a change in length.
+        self._empty = [place for place in self._places if not place]
+        self._places = [*filter(None, self._places), [_END]]
+        self._objects.append(_END)
 
-    def _read_marks(self) -> list[int]:
-        return [
-            *map(Tensor.data_ptr, self._tensors),
-            *map(_requires_grad, self._parameters),
-            *map(has_gradient_hooks, self._parameters),
-        ]
+    def _read_marks(self) -> list[bool]:
+        return [*map(_requires_grad, self._parameters), *map(has_gradient_hooks, self._parameters)]
 
     def changed(self) -> bool:
-        now = [*chain.from_iterable(self._places)]
-        return not same_objects(now, self._objects) or self._read_marks() != self._marks
+        return (
+            any(map(is_not, chain.from_iterable(self._places), self._objects))
+            or any(self._empty)
+            or [*map(Tensor.data_ptr, self._tensors)] != self._addresses
+            or (bool(self._parameters) and self._read_marks() != self._marks)
+        )
 
 
 class Derived(Generic[_Source, _T]):

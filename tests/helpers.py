@@ -131,7 +131,7 @@ def trained(make_env, options, **more):
 
 
 def on_tape(model):
-    runners = [*model._learner.engine._runners.values(), model._collector._runner]
+    runners = [*model._learner.engine._runners.values(), model._collector._runner._built[0]]
     return all(type(runner._engine._built[0]).__name__ == "Tape" for runner in runners)
 
 

@@ -14,7 +14,7 @@ ALL_CORES = os.sched_getaffinity(0)
 
 
 def ours(env=ENV, policy="MlpPolicy", **options):
-    return NeuroFlow(policy, env, **dict(seed=0, device="cpu", compile=False) | options)
+    return NeuroFlow(policy, env, **dict(seed=0, device="cpu") | options)
 
 
 def sac(env=ENV, policy="MlpPolicy", algorithm=SAC, **options):

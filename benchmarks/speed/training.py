@@ -40,8 +40,8 @@ def _velora_stepper(steps):
 
 def learn():
     calls = {
-        "default (the tape)": stepper(ours(), 100),
-        "compile=True": stepper(ours(compile=True), 100),
+        "NeuroFlow": stepper(ours(), 100),
+        "compile=False": stepper(ours(compile=False), 100),
         "SB3 SAC": stepper(sac(), 100),
     }
     if importlib.util.find_spec("sbx"):
@@ -49,16 +49,15 @@ def learn():
     if importlib.util.find_spec("velora"):
         calls["Velora"] = _velora_stepper(100)
     times = {name: value / 100 for name, value in seconds_per_call(calls, rounds=5, seconds=0.5).items()}
-    for mode in list(times)[:2]:
-        yield from (versus(f"learn() per step, {mode}", times[mode], peer, times[peer]) for peer in list(times)[2:])
+    yield from (versus("learn() per step", times["NeuroFlow"], peer, times[peer]) for peer in list(times)[1:])
 
 
 def _flops(model):
     """Of the matrix products on the update's tape, the recurrent ones included."""
-    rows = next(iter(model.trainer._runners.values())).engine._rows
+    rows = next(iter(model._learner.engine._runners.values()))._engine._built[0]._rows
     products = rows[rows[:, 0] == machine.MATMUL][:, 1:4].prod(1).sum()
     scans = rows[rows[:, 0] >= machine.SCAN]
-    return 2 * int(products + (scans[:, 5] * scans[:, 6] * scans[:, 10] * scans[:, 11]).sum())
+    return 2 * int(products + (scans[:, 1:5].prod(1) * scans[:, 3]).sum())
 
 
 def _floor(model):

@@ -3,7 +3,8 @@
 Each is written once, as LLVM instructions that take floats or vectors alike.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from llvmlite import ir
@@ -85,49 +86,68 @@ _FUNCTIONS: dict[int, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.
 }
 
 
+@contextmanager
+def _plain_loop(ll: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
+    """A loop that LLVM leaves as it is. Version 22 has lost iterations when it unrolled these."""
+    with cgutils.for_range(ll, count) as loop:
+        yield loop.index
+        last = ll.block
+    module = ll.module
+    options = [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", ir.IntType(32)(1)]]
+    node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
+    node.operands = (node, *map(module.add_metadata, options))  # a loop's options begin with a link to themselves
+    last.terminator.set_metadata("llvm.loop", node)
+
+
 def _loops(kind: ir.Type, ll: ir.IRBuilder, job: ir.Value, addresses: ir.Value, strides: ir.Value) -> ir.Value:
-    """A switch over the codes with a loop in each case, so that no loop holds a branch."""
-    code, count = cgutils.unpack_tuple(ll, job)
-    starts, steps = cgutils.unpack_tuple(ll, addresses), cgutils.unpack_tuple(ll, strides)
-    if kind == VECTOR:
-        for i in range(1, 4):  # an operand that does not move is read from a vector of its copies
-            copies = cgutils.alloca_once(ll, VECTOR)
-            ll.store(spread(ll, ll.load(pointer_to(ll, starts[i], FLOAT))), copies)
-            address = ll.lshr(ll.ptrtoint(copies, code.type), code.type(2))
-            starts[i] = ll.select(ll.icmp_signed("==", steps[i], code.type(0)), address, starts[i])
-        steps = [ll.mul(step, code.type(WIDTH)) for step in steps]
+    """A switch over the codes with the loops in each case, so that no loop holds a branch."""
+    code, lines, count = cgutils.unpack_tuple(ll, job)
+    starts = cgutils.unpack_tuple(ll, addresses)
+    line_steps, steps = (cgutils.unpack_tuple(ll, x) for x in cgutils.unpack_tuple(ll, strides))
+    copies = [cgutils.alloca_once(ll, VECTOR) for _ in starts]
+
+    def first_of_line(i: int, line: ir.Value) -> ir.Value:
+        at = ll.add(starts[i], ll.mul(line, line_steps[i]))
+        if kind != VECTOR or i == 0:
+            return at
+        # An operand that does not move is read from a vector of its copies.
+        ll.store(spread(ll, ll.load(pointer_to(ll, at, FLOAT))), copies[i])
+        address = ll.lshr(ll.ptrtoint(copies[i], code.type), code.type(2))
+        return ll.select(ll.icmp_signed("==", steps[i], code.type(0)), address, at)
+
+    jumps = [ll.mul(step, code.type(WIDTH if kind == VECTOR else 1)) for step in steps]
     done = ll.append_basic_block()
     switch = ll.switch(code, done)
     for case in range(EXP if kind == VECTOR else N_CODES):
         switch.add_case(case, block := ll.append_basic_block())
         ll.position_at_end(block)
-        with cgutils.for_range(ll, count) as loop:
-            out, *given = (
-                pointer_to(ll, ll.add(at, ll.mul(loop.index, by)), kind) for at, by in zip(starts, steps, strict=True)
-            )
-            ll.store(_FUNCTIONS[case](ll, *(ll.load(x, align=4) for x in given)), out, align=4)
+        with _plain_loop(ll, lines) as line:
+            firsts = [first_of_line(i, line) for i in range(len(starts))]
+            with _plain_loop(ll, count) as entry:
+                places = (ll.add(at, ll.mul(entry, by)) for at, by in zip(firsts, jumps, strict=True))
+                out, *given = (pointer_to(ll, at, kind) for at in places)
+                ll.store(_FUNCTIONS[case](ll, *(ll.load(x, align=4) for x in given)), out, align=4)
         ll.branch(done)
     ll.position_at_end(done)
     return count
 
 
-_SIGNATURE = types.int64(types.UniTuple(types.int64, 2), types.UniTuple(types.int64, 4), types.UniTuple(types.int64, 4))
+_FOUR = types.UniTuple(types.int64, 4)
+_SIGNATURE = types.int64(types.UniTuple(types.int64, 3), _FOUR, types.UniTuple(_FOUR, 2))
 _by_vectors, _by_floats = (instruction(lambda *_: _SIGNATURE, partial(_loops, kind), 3) for kind in (VECTOR, FLOAT))
 
 
 @jit
 def apply(code: int, sizes: tuple[int, int], at: Four, line_strides: Four, strides: Four) -> None:
-    """result = f(a, b, c) over (lines, length) entries, in order."""
+    """result = f(a, b, c) over (lines, length) entries, each column in the order of its lines."""
     lines, length = sizes
     dense = code < EXP and strides[0] == 1 and max(strides[1], strides[2], strides[3]) <= 1
     vectors = length // WIDTH if dense else 0
     rest = length - vectors * WIDTH
-    for line in range(lines):
-        start = moved(at, line_strides, line)
-        if vectors:
-            _by_vectors((code, vectors), start, strides)
-        if rest:
-            _by_floats((code, rest), moved(start, strides, length - rest), strides)
+    if vectors:
+        _by_vectors((code, lines, vectors), at, (line_strides, strides))
+    if rest:
+        _by_floats((code, lines, rest), moved(at, strides, length - rest), (line_strides, strides))
 
 
 @jit

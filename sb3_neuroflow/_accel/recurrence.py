@@ -16,7 +16,7 @@ Sizes = tuple[int, int, int, int]  # T, B, H, G
 
 CONSTANT = -1  # the code of a formula's row that puts a number into a slot
 ROW = 5  # a formula's row is a code and four slots
-_CHUNK = 256  # entries that a formula takes at a time, so that its working slots stay in the first-level cache
+_CHUNK = 512  # entries that a formula takes at a time, so that its working slots stay in the first-level cache
 
 
 @jit

@@ -18,7 +18,7 @@ from sb3_neuroflow.networks.state import State
 from sb3_neuroflow.replay.buffer import Infos, Past, SequenceReplayBuffer, Step
 from sb3_neuroflow.spaces.envs import action_masks, check_env, wrapper_statistics
 from sb3_neuroflow.spaces.observations import Observation, Parts
-from sb3_neuroflow.watch import everything_in
+from sb3_neuroflow.watch import Derived, Watch, everything_in
 
 # Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
 WARM_UP_HOLD = 0.95  # the chance that an action is held for one more step
@@ -82,8 +82,12 @@ class Collector:
         self.policy, self.env, self.fast, self.wrapper = policy, env, fast, unwrap_vec_normalize(env)
         self._layout, self._actions = policy.layout, policy.actions
         self._wrapped = wrapper_statistics(self.wrapper).keys()
-        self._runner = acceleration.Runner(_Advance(policy), fast, on_obstacle=lambda _: None)  # the learner tells
+        self._runner = Derived(Collector._make_runner)
         policy.normalizer.attach(self.wrapper)
+
+    def _make_runner(self) -> tuple[acceleration.Runner, Watch]:
+        job = _Advance(self.policy)
+        return acceleration.Runner(job, self.fast, on_obstacle=lambda _: None), Watch(job.places())  # the learner tells
 
     def _raw_parts(self, observation: Observation) -> Parts:
         parts = {key: rows.copy() for key, rows in self._layout.split(observation)[0].items()}
@@ -123,7 +127,7 @@ class Collector:
         policy = self.policy
         policy.set_training_mode(False)
         inputs = [now.memories, now.previous_action, now.has_past, *[now.parts[key] for key in policy.layout.parts]]
-        outputs, memories = self._runner.engine(inputs)(*inputs)
+        outputs, memories = self._runner.of(self).engine(inputs)(*inputs)
         return outputs, memories.copy()
 
     def choose(

@@ -94,7 +94,7 @@ class Engine:
         update = Update(policy, steps, Span(0, 1, 1))
         if self._mode is True and (obstacle := update.obstacle() or acceleration.why_unavailable()):
             self._obstacles(obstacle)
-        self.steps, self._watch = steps, Watch(update.places())
+        self.steps, self._watch = steps, Watch(update.places(), gradients=True)
 
     def runner(self, span: Span, windows: int, prioritized: bool) -> acceleration.Runner:
         key = span, windows, prioritized

@@ -1,7 +1,8 @@
 """What a network reads at each step."""
 
 from collections.abc import Mapping
-from typing import Generic, NamedTuple
+from dataclasses import dataclass
+from typing import Generic
 
 import numpy as np
 import torch as th
@@ -12,7 +13,8 @@ from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import WHOLE
 
 
-class Inputs(NamedTuple, Generic[Array]):
+@dataclass(slots=True)
+class Inputs(Generic[Array]):
     features: Array  # of the observation, (rows, n)
     sensory: Array  # what the inter neurons hear: the features, then the previous action's
     elapsed: Array | None  # the time since the step before, (rows, 1)
@@ -31,11 +33,12 @@ def build_inputs(
     :param previous_action: its features; zeros at the start of an episode
     :param raw: False if the parts have been through the training env's ``VecNormalize``
     """
+    prepared: dict[str, Array] = normalizer.prepare(statistics, parts, raw)
     if extractor is None:
-        pieces = [*normalizer.prepare(statistics, parts, raw).values()]
+        pieces = list(prepared.values())
         features = pieces[0] if len(pieces) == 1 else ops(previous_action).cat(pieces)
     else:
-        features = _extract(normalizer, extractor, normalizer.prepare(statistics, parts, raw))
+        features = _extract(normalizer, extractor, prepared)
     return join_inputs(features, previous_action, normalizer.elapsed(statistics, parts, raw))
 
 

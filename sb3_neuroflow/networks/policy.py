@@ -115,8 +115,8 @@ class MlpLiquidPolicy(BasePolicy):
         if len(self.layout.parts) > 1:  # weights that come from elsewhere must say which key each input belongs to
             self.register_buffer("key_order", th.tensor(key_order(self.observation_space), dtype=th.float32))
         self.normalizer = Normalizer(self.layout, self._keys_to_standardize(), self.normalize_images)
-        self.units = Units(signals=1 + self.traits.has_cost)
 
+        signals = 1 + self.traits.has_cost
         actor_head, critic_head = options.head_widths(given["net_arch"])
         sparsity, cell = (
             checks.number("sparsity", given["sparsity"], 0, 0.99),
@@ -129,12 +129,13 @@ class MlpLiquidPolicy(BasePolicy):
             for name in ("actor_neurons", "critic_neurons")
         )
         self.actor = Actor(actor_core, self.distribution.n_outputs, actor_head)
-        self.critic = Critic(critic_core, features, actions, self.n_critics * self.units.signals, critic_head)
+        self.critic = Critic(critic_core, features, actions, self.n_critics * signals, critic_head)
         # The target has no extractor, since its heads read the critic's own memory and features.
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.critic.features_extractor = extractor
         self.actor.features_extractor = extractor if self.share_features_extractor else self._make_extractor()
         self.averaged_actor = AveragedActor(self.actor)
+        self.units = Units(signals)
         self.state_layout = StateLayout(self.actor.n_command, actions.n_features, self.critic.n_command)
         self.identity = secrets.token_hex(8)  # tells the states that these networks stored from any others
         self._edits = EditDetector(self.actor, self.averaged_actor)

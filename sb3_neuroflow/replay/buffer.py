@@ -209,7 +209,7 @@ class SequenceReplayBuffer(ReplayBuffer):
         timeout = np.zeros(len(infos), np.float32)
         if self.handle_timeout_termination:
             for env in step.done.nonzero()[0].tolist():
-                timeout[env] = infos[env].get("TimeLimit.truncated", False)
+                timeout[env] = bool(infos[env].get("TimeLimit.truncated"))
         row = seen | dict(action=step.stored, signals=step.signals, done=step.done, timeout=timeout, priority=_ZERO)
         if past is None:
             rows = self.sequences.append(row | {"memories": _ZERO}, next_seen, step.done, continues, None)

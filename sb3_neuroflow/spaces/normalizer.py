@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from operator import itemgetter
 
 import numpy as np
 import torch as th
@@ -47,6 +48,8 @@ class Normalizer(nn.Module):
                 self.register_buffer(name + i, th.full((1, size), float(initial)))
             self.register_buffer("moments" + i, th.zeros(3, size, dtype=th.float64))  # count, mean, variance
             self.register_buffer("wrapped" + i, th.zeros(1, 1))  # 1 if a VecNormalize owns the statistics
+        names = "shift", "rest", "gain", "low", "high"
+        self._readers = {key: itemgetter(*(name + i for name in names)) for key, i in self._boxes.items()}
         self._writable = Derived(Normalizer._view_statistics)
 
     @property
@@ -71,7 +74,8 @@ class Normalizer(nn.Module):
             if part.is_image:
                 x = x * self._pixel_scale
             elif i is not None and (raw or c["wrapped" + i].item() != 1):
-                x = xp.clip((x - c["shift" + i] - c["rest" + i]) * c["gain" + i], c["low" + i], c["high" + i])
+                shift, rest, gain, low, high = self._readers[key](c)
+                x = xp.clip((x - shift - rest) * gain, low, high)
             prepared[key] = x
         return prepared
 

@@ -95,8 +95,8 @@ class ObservationLayout:
                 f"Unexpected observation shape {value.shape} for {self._name(key)}: "
                 f"expected {part.shape}, or that with a leading batch axis."
             )
-        if part.dtype == np.float32:
-            value = value.astype(np.float32, copy=False)
+        if value.dtype is not part.dtype and part.dtype == np.float32:
+            value = value.astype(np.float32)
         return value.reshape(-1, part.size), batched
 
     def split_last(self, observation: Observation) -> Parts:
