@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
@@ -131,8 +132,13 @@ class Score:
 
 
 def score(agent: PolicyPredictor, env: VecEnv, episodes: int, seed: int, deterministic: bool = True) -> Score:
-    """Play episodes with the seeds ``seed``, ``seed + 1``, and so on. ``agent`` has SB3's ``predict``."""
+    """Play episodes with the seeds ``seed``, ``seed + 1``, and so on. ``agent`` has SB3's ``predict``.
+
+    As in SB3's ``evaluate_policy``, a ``Monitor`` decides where an episode ends and what it earned. Wrappers outside
+    it may clip the rewards, or end an episode at each lost life.
+    """
     agent, totals, has_cost = with_masks(agent, env), [], False
+    monitored = env.env_is_wrapped(Monitor)[0]
     for first in range(0, episodes, env.num_envs):
         env.seed(seed + first)
         observation: Any = env.reset()
@@ -145,7 +151,11 @@ def score(agent: PolicyPredictor, env: VecEnv, episodes: int, seed: int, determi
             observation, rewards, starts, infos = env.step(action)
             has_cost = has_cost or any("cost" in info for info in infos)
             total[running] += np.c_[rewards, running, [info.get("cost", 0.0) for info in infos]][running]
-            running &= ~starts
+            for i in np.flatnonzero(running & starts):
+                if "episode" in infos[i]:
+                    total[i, :2] = infos[i]["episode"]["r"], infos[i]["episode"]["l"]
+                # A wrapper that ended the episode for good has also reset the monitor.
+                running[i] = monitored and "episode" not in infos[i] and bool(env.get_attr("rewards", int(i))[0])
         totals.append(total[: episodes - first])
     returns, lengths, costs = np.concatenate(totals).T
     return Score(returns.tolist(), lengths.astype(int).tolist(), costs.tolist() if has_cost else None)

@@ -17,7 +17,7 @@ from sb3_neuroflow import Ensemble, NeuroFlow, zoo
 from sb3_neuroflow.cli import main
 from sb3_neuroflow.evaluation import score
 from sb3_neuroflow.zoo import search_space
-from tests.helpers import ROOT, assert_same_parameters
+from tests.helpers import ROOT, Noise, assert_same_parameters, small
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the zoo's own
 ENTRIES = yaml.safe_load(zoo.HYPERPARAMS.read_text())
@@ -201,3 +201,17 @@ def test_train_ensemble_survives_a_crash_resumes_and_matches_ray(ray_on_loopback
         assert_same_parameters(
             *(NeuroFlow.load(f"{folder}/seed_{seed}/CartPole-v1") for folder in ("local", "cluster"))
         )
+
+
+def test_a_trial_over_its_cost_limit_never_beats_one_within_it():
+    zoo.register()
+
+    def value(limit):
+        """Each episode costs 7."""
+        trial, env = optuna.create_study(direction="maximize").ask(), make_vec_env(lambda: Noise(cost=True))
+        callback = rl_zoo3.exp_manager.TrialEvalCallback(env, trial, eval_freq=5)
+        small(Noise(cost=True), cost_limit=limit).learn(6, callback)
+        assert trial.study.trials[0].intermediate_values == {1: callback.last_mean_reward}
+        return callback.last_mean_reward
+
+    assert value(1) < value(6) < -1e9 < value(7)

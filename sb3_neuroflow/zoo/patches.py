@@ -19,6 +19,7 @@ from sb3_neuroflow.neuroflow import NeuroFlow
 from sb3_neuroflow.spaces.envs import has_action_masks
 from sb3_neuroflow.zoo import ALGO, HYPERPARAMS, search_space
 
+_BELOW_ANY_RETURN = -1e15
 _COUNTS = ("n_timesteps", "n_envs", "frame_stack")  # read by the zoo, so the model never checks them
 
 
@@ -101,7 +102,19 @@ class _Trusting(NeuroFlow):
         super().load_replay_buffer(*args, trusted=True, **kwargs)
 
 
-class TrialEvalCallback(exp_manager.TrialEvalCallback, EvalCallback):
+class _CostFirst(EvalCallback):
+    """Ranks a model that is over its cost limit below any that is within it, and by its cost among its like."""
+
+    last_mean_reward: float
+
+    def _on_step(self) -> bool:
+        goes_on, limit = super()._on_step(), getattr(self.model, "cost_limit", None)
+        if limit is not None and self.last_mean_cost > limit:
+            self.last_mean_reward = _BELOW_ANY_RETURN * (1 + self.last_mean_cost - limit)
+        return goes_on
+
+
+class TrialEvalCallback(exp_manager.TrialEvalCallback, _CostFirst):
     """The zoo's pruning on top of our evaluation."""
 
 
