@@ -5,7 +5,8 @@ from matplotlib.figure import Figure
 
 from benchmarks import runs, suites
 
-COLOURS = {"NeuroFlow": "C0", "NeuroFlow, defaults": "C9", "NeuroFlow, plain CfC": "C2", "RecurrentPPO": "C3"}
+COLOURS = {"NeuroFlow": "C0", "NeuroFlow, defaults": "C9", "RecurrentPPO": "C3"}
+DRAWN = ("control", "memory", "discrete")
 STACKED = "SAC or DQN, 4 frames"
 
 
@@ -14,12 +15,15 @@ def _title(env):
 
 
 def learning_curves():
-    figure = Figure((11, 8.5), layout="constrained")
-    for axes, (env, (goal, *_)) in zip(figure.subplots(4, 4).flat, suites.ZOO.items(), strict=True):
-        for result in runs.select("zoo", "NeuroFlow", env):
+    figure = Figure((11, 11), layout="constrained")
+    tasks = [(suite, env, task) for suite in DRAWN for env, task in suites.ON_DEFAULTS[suite].items()]
+    for axes, (suite, env, task) in zip(
+        (figure.add_subplot(6, 4, i + 1) for i in range(len(tasks))), tasks, strict=True
+    ):
+        for result in runs.select(suite, "defaults", env):
             steps, _, returns = np.transpose(result["curve"])
-            axes.plot(steps / 1000, returns, color="C0", linewidth=1, alpha=0.7)
-        axes.axhline(goal, color="gray", linestyle="--", linewidth=1)
+            axes.plot(steps / 1000, returns, color="C0", linewidth=1.2, alpha=0.8)
+        axes.axhline(task.goal, color="gray", linestyle="--", linewidth=1)
         axes.set_title(_title(env), fontsize=10)
     figure.supxlabel("thousands of steps; one line for each seed, and the goal dashed")
     figure.supylabel("return")

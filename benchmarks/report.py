@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from math import inf
 from pathlib import Path
 from statistics import median
@@ -33,26 +34,25 @@ def _against(results, goal):
         return ["", goal, "not run", "", ""]
     middle = median(result["return"] for result in results)
     steps = f"{results[0]['steps'] / 1000:.0f}k"
-    return [steps, goal, f"**{_number(middle)}**", "yes" if middle >= goal else "**no**", _each(results)]
+    return [steps, f"{goal:g}", f"**{_number(middle)}**", "yes" if middle >= goal else "**no**", _each(results)]
 
 
-_AGAINST = ["Task", "Steps", "Goal", "Median", "Met", "Each seed"]
-
-
-def core():
+def _scores(suite, label, tasks):
     rows = [
-        [_name(env), *_against(runs.select("core", "defaults", env), goal)] for env, (goal, _) in suites.CORE.items()
+        [_name(env), *_against(runs.select(suite, label, env), task.goal), task.published]
+        for env, task in tasks.items()
     ]
-    return _table(_AGAINST, rows)
+    columns = 6 + any(task.published for task in tasks.values())
+    header = ["Task", "Steps", "Goal", "Median", "Met", "Each seed", "Published"]
+    return _table(header[:columns], [row[:columns] for row in rows])
 
 
-def zoo():
-    rows = []
-    for env, (goal, _, published) in suites.ZOO.items():
-        results = runs.select("zoo", "NeuroFlow", env)
-        seconds = _number(median(result["seconds"] for result in results)) if results else ""
-        rows.append([_name(env), *_against(results, goal), seconds, published])
-    return _table([*_AGAINST, "Seconds", "Published"], rows)
+def cells():
+    rows = [
+        [_name(env), *(_each(runs.select("memory", label, env)) or "not run" for label in suites.CELLS)]
+        for env in suites.MEMORY
+    ]
+    return _table(["Task", *suites.CELLS.values()], [row for row in rows if row[2:] != ["not run"] * 2])
 
 
 def racers(env):
@@ -110,20 +110,24 @@ def speed():
     return _table(["Measure", "NeuroFlow", "Beside", "Its figure", "Its time / ours"], rows)
 
 
-TABLES = {"core": [core], "zoo": [zoo, race], "features": [features], "ensembles": [ensembles], "speed": [speed]}
+TABLES = {name: {name: partial(_scores, name, "defaults", tasks)} for name, tasks in suites.ON_DEFAULTS.items()}
+TABLES["core"]["race"], TABLES["memory"]["cells"] = race, cells
+TABLES["zoo"] = {"zoo": partial(_scores, "zoo", "NeuroFlow", suites.ZOO), "race": race}
+TABLES |= {make.__name__: {make.__name__: make} for make in (features, ensembles, speed)}
 
 
 def publish(suite):
     """Print a suite's tables, and write them and its pictures into the docs."""
-    for make in TABLES[suite]:
+    from benchmarks import curves
+
+    for name, make in TABLES[suite].items():
         table = make()
         print(table, end="\n\n")
-        slot = re.compile(f"(?s)(<!-- {make.__name__} -->\n).*?(<!-- end -->)")
+        slot = re.compile(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)")
         for page in DOCS.glob("*.md"):
             if slot.search(text := page.read_text()):
                 page.write_text(slot.sub(lambda match, table=table: f"{match[1]}\n{table}\n\n{match[2]}", text))
-    if suite == "zoo":
-        from benchmarks import curves
-
+    if suite in curves.DRAWN:
         curves.learning_curves().savefig(DOCS / "images" / "learning_curves.png", dpi=100)
+    if "race" in TABLES[suite]:
         curves.race({env: racers(env) for env in suites.MEMORY_TASKS}).savefig(DOCS / "images" / "race.png", dpi=100)

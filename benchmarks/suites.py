@@ -1,44 +1,81 @@
 """The learning runs behind the docs' tables. Seeds from 100 up were used for tuning; these never were."""
 
+from functools import partial
 from importlib.resources import files
+from typing import NamedTuple
 
 import yaml
 
 from benchmarks.runs import Run
-from sb3_neuroflow.zoo import HYPERPARAMS
 
 FIVE, THREE = range(5), range(3)
 REPEAT_FIRST = "popgym-RepeatFirstEasy-v0"
 
-# env -> (return to reach, steps)
+
+class Task(NamedTuple):
+    goal: float
+    steps: int
+    published: str = ""
+    episodes: int = 100  # for the final score
+    seeds: range = THREE
+
+
+def _control_suite(published):
+    return Task(400, 50_000, "SAC {}, MR.Q {}, DR.Q {}".format(*published), 10)  # each step is two of the env's
+
+
 CORE = {
-    "Pendulum-v1": (-190, 8_000),
-    "PendulumNoVel-v1": (-220, 15_000),
-    "CartPole-v1": (475, 20_000),
-    "CartPoleNoVel-v1": (475, 25_000),
-    REPEAT_FIRST: (0.9, 40_000),
-    "popgym-RepeatPreviousEasy-v0": (0.9, 40_000),
-    "PendulumNoVelLargeObservations-v0": (-220, 15_000),
-    "PendulumNoVelLargeRewards-v0": (-22_000, 15_000),
+    "Pendulum-v1": Task(-190, 8_000),
+    "PendulumNoVel-v1": Task(-220, 10_000),
+    "CartPole-v1": Task(475, 15_000),
+    "CartPoleNoVel-v1": Task(475, 15_000),
+    REPEAT_FIRST: Task(0.9, 10_000),
+    "popgym-RepeatPreviousEasy-v0": Task(0.9, 15_000),
+    "PendulumNoVelLargeObservations-v0": Task(-220, 10_000),
+    "PendulumNoVelLargeRewards-v0": Task(-22_000, 10_000),
+    "PendulumWildReading-v0": Task(-250, 10_000),
+    "PendulumWildReward-v0": Task(-300, 10_000),
 }
-# env -> (return to reach, most steps allowed, what others have published)
+CONTROL = {
+    "cheetah-run-v0": _control_suite((178, 648, 638)),
+    "finger-spin-v0": _control_suite((475, 733, 819)),
+    "quadruped-walk-v0": _control_suite((114, 884, 920)),
+    "reacher-hard-v0": _control_suite((602, 806, 923)),
+    "walker-run-v0": _control_suite((111, 479, 610)),
+    "walker-walk-v0": _control_suite((449, 891, 936)),
+    "HalfCheetah-v5": Task(7000, 100_000, "SAC 6156, DR.Q 9439", 10),
+    "Hopper-v5": Task(2200, 100_000, "SAC 1104, DR.Q 2258", 10),
+    "Walker2d-v5": Task(3000, 100_000, "SAC 690, DR.Q 4151", 10),
+    "Ant-v5": Task(2500, 100_000, "SAC 747, DR.Q 3817", 10),
+}
+MEMORY = {
+    "Cue100-v0": Task(0.97, 25_000),
+    "Cue500-v0": Task(0.97, 250_000),
+    "popgym-RepeatFirstMedium-v0": Task(0.9, 100_000, "GRU 1.0"),
+    "popgym-CountRecallEasy-v0": Task(0.6, 100_000, "the best of all cells 0.51"),
+    "popgym-MultiarmedBanditEasy-v0": Task(0.5, 100_000, "GRU 0.62"),
+    "popgym-RepeatPreviousMedium-v0": Task(0.5, 300_000, "GRU -0.32, LMU 0.79"),
+    "popgym-MineSweeperEasy-v0": Task(0.5, 300_000, "GRU 0.69"),
+    "HalfCheetahPositions-v0": Task(5000, 100_000, episodes=10),
+    "LunarLanderContinuousNoVel-v3": Task(200, 100_000, episodes=25),
+}
+DISCRETE = {
+    "FrozenLake-v1": Task(0.65, 50_000, episodes=1000),
+    "LunarLander-v3": Task(240, 100_000, "PPO 242 at 1M", 25),
+    "MountainCar-v0": Task(-120, 100_000, "DQN -101 at 120k"),
+}
+STEADY = {
+    env: Task(0.95 * most, 50_000, episodes=20, seeds=range(10))
+    for env, most in (("CartPole-v1", 500), ("CartPoleNoVel-v1", 500), ("InvertedPendulum-v5", 1000))
+}
+ON_DEFAULTS = {"core": CORE, "control": CONTROL, "memory": MEMORY, "discrete": DISCRETE, "steady": STEADY}
+# The entries that change more than the number of steps.
 ZOO = {
-    "CartPole-v1": (495, 15_000, "DQN 500 at 50k"),
-    "CartPoleNoVel-v1": (495, 25_000, "RecurrentPPO 500 at 100k"),
-    "Pendulum-v1": (-165, 6_000, "SAC -157 at 20k"),
-    "PendulumNoVel-v1": (-200, 10_000, "RecurrentPPO -218 at 100k"),
-    "Acrobot-v1": (-80, 40_000, "DQN -77 at 100k"),
-    "MountainCar-v0": (-110, 60_000, "DQN -101 at 120k"),
-    "MountainCarContinuousNoVel-v0": (90, 60_000, "RecurrentPPO 91.5 at 300k"),
-    "InvertedPendulum-v5": (1000, 10_000, "SAC 909 at 1M"),
-    REPEAT_FIRST: (0.99, 25_000, "PPO with a GRU 1.0 at 15M"),
-    "popgym-RepeatPreviousEasy-v0": (0.99, 25_000, "PPO with a GRU 1.0 at 15M"),
-    "LunarLander-v3": (240, 100_000, "PPO 242 at 1M"),
-    "LunarLanderContinuous-v3": (260, 100_000, "SAC 260 at 500k"),
-    "LunarLanderContinuousNoVel-v3": (200, 300_000, "none"),
-    "HalfCheetah-v5": (6000, 100_000, "SAC 6156 at 100k"),
-    "Hopper-v5": (1500, 100_000, "SAC 1103 at 100k"),
-    "popgym-CountRecallEasy-v0": (0.55, 500_000, "about 0.51 at 15M"),
+    "CartPole-v1": Task(495, 12_000, "DQN 500 at 50k", seeds=FIVE),
+    "CartPoleNoVel-v1": Task(495, 12_000, "RecurrentPPO 500 at 100k", seeds=FIVE),
+    "Pendulum-v1": Task(-165, 5_000, "SAC -157 at 20k", seeds=FIVE),
+    "PendulumNoVel-v1": Task(-200, 8_000, "RecurrentPPO -218 at 100k", seeds=FIVE),
+    "MountainCarContinuousNoVel-v0": Task(90, 36_000, "RecurrentPPO 91.5 at 300k"),
 }
 # env -> (the return that counts as solved in the race against the clock, steps between evaluations)
 RACE = {
@@ -49,26 +86,32 @@ RACE = {
     "CartPole-v1": (475, 500),
 }
 MEMORY_TASKS = list(RACE)[:3]
-ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1", "LunarLander-v3"]
+ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1"]
+CELLS = {"defaults": "liquid", "CfC": "cfc", "GRU": "gru"}  # label -> cell
 
 
 def defaults(steps, **changes):
     return dict(policy="MlpLiquidPolicy", n_timesteps=steps) | changes
 
 
-def core():
-    for env, (_, steps) in CORE.items():
-        every = RACE[env][1] if env == "PendulumNoVel-v1" else 0
-        yield from (
-            Run("defaults", env, seed, settings=defaults(steps), episodes=50, curve_every=every) for seed in FIVE
-        )
+def _runs(label, tasks, settings, race=False):
+    """Seed by seed, so that a suite that is cut short has still seen each task."""
+    for seed in range(10):
+        for env, task in tasks.items():
+            curve = dict(curve_every=task.steps // 10, curve_episodes=max(min(task.episodes // 5, 20), 2))
+            curve = dict(curve_every=RACE[env][1]) if race and env in RACE else curve
+            if seed in task.seeds:
+                yield Run(label, env, seed, settings=settings(task.steps), episodes=task.episodes, **curve)
+
+
+def on_defaults(suite):
+    yield from _runs("defaults", ON_DEFAULTS[suite], defaults, race=suite == "core")
+    for label, cell in list(CELLS.items())[1:] if suite == "memory" else ():
+        yield from _runs(label, MEMORY, partial(defaults, policy_kwargs=dict(cell=cell)))
 
 
 def zoo():
-    for env, (_, steps, _) in ZOO.items():
-        curve = dict(curve_every=RACE[env][1]) if env in RACE else dict(curve_every=steps // 10, curve_episodes=3)
-        seeds = FIVE if steps < 100_000 or env in ENSEMBLE_TASKS else THREE
-        yield from (Run("NeuroFlow", env, seed, **curve) for seed in seeds)
+    yield from _runs("NeuroFlow", ZOO, lambda steps: None, race=True)
     yield from rivals()
 
 
@@ -93,10 +136,6 @@ def rivals():
         yield from (
             Run(label, env, seed, algo, settings, **options) for seed in (THREE if env == REPEAT_FIRST else FIVE)
         )
-    for env in MEMORY_TASKS:
-        entry = yaml.safe_load(HYPERPARAMS.read_text())[env]
-        entry["policy_kwargs"] = entry.get("policy_kwargs", {}) | {"cell": "cfc"}
-        yield from (Run("NeuroFlow, plain CfC", env, seed, settings=entry, curve_every=RACE[env][1]) for seed in THREE)
 
 
 def features():
@@ -104,21 +143,20 @@ def features():
         settings = defaults(steps, train_freq=10) | changes
         return (Run(label, env, seed, settings=settings) for seed in seeds)
 
-    images = dict(policy="CnnLiquidPolicy", learning_starts=500, sequence_length=8, batch_size=64)
-    yield from runs("images", "ImageRecall-v0", [0], 1500, **images)
+    yield from runs("images", "ImageRecall-v0", [0], 1500, policy="CnnLiquidPolicy", learning_starts=500)
     yield from runs("Dict", "DictRecall-v0", [0], 4000, policy="MultiInputLiquidPolicy")
     yield from runs("MultiDiscrete", "MultiDiscreteRecall-v0", [0], 8000)
     yield from runs("masks", "MaskedRecall-v0", [0], 5000)
-    yield from runs("masks", "MaskedTaxi-v0", [0], 24_000, sequence_length=8, batch_size=128)
+    yield from runs("masks", "MaskedTaxi-v0", [0], 24_000)
     for env, limit in (("Spend-v0", 5), ("DiscreteSpend-v0", 10)):
         yield from runs("no limit", env, [0], 3000)
-        yield from runs(f"limit of {limit}", env, FIVE, 16_000, cost_limit=limit, batch_size=128)
-    for label, entry in (("time in the cell", -1), ("time as an input", None)):
-        yield from runs(label, "IrregularPendulum-v0", FIVE, 8000, elapsed_time=entry)
-    for label, flag in (("uniform", False), ("prioritised", True)):
-        yield from runs(
-            label, "FrozenLake-v1", FIVE, 24_000, prioritized_replay=flag, batch_size=128, sequence_length=8
-        )
+        yield from runs(f"limit of {limit}", env, THREE, 16_000, cost_limit=limit)
+    for env, steps in (("IrregularPendulum-v0", 8000), ("Fading-v0", 4000)):
+        for label, entry in (("time in the cell", -1), ("time as an input", None)):
+            yield from runs(label, env, THREE, steps, elapsed_time=entry)
+    for env, steps, changes in (("FrozenLake-v1", 24_000, {}), ("RareChoice-v0", 30_000, dict(gradient_steps=1))):
+        for label, flag in (("uniform", False), ("prioritised", True)):
+            yield from runs(label, env, THREE, steps, prioritized_replay=flag, **changes)
 
 
-SUITES = {"core": core, "zoo": zoo, "features": features}
+SUITES = {name: partial(on_defaults, name) for name in ON_DEFAULTS} | {"zoo": zoo, "features": features}

@@ -1,5 +1,6 @@
 """Small tasks with known answers, for benchmarks and tests. Importing this module registers them."""
 
+import os
 from typing import Any
 
 import gymnasium as gym
@@ -7,6 +8,8 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
 from sb3_contrib.common.wrappers import ActionMasker
+
+from benchmarks.runs import EVALUATION_SEED
 
 
 class Recall(gym.Env):
@@ -133,6 +136,85 @@ def rescaled_pendulum(observations=1.0, rewards=1.0):
     return gym.wrappers.TransformObservation(env, lambda observation: observation * np.float32(observations), space)
 
 
+class ControlSuite(gym.Env):
+    """A task of DeepMind's control suite, with flat observations. Each action is held for two of its steps."""
+
+    def __init__(self, domain, task, render_mode=None):
+        os.environ.setdefault("MUJOCO_GL", "disable")
+        from dm_control import suite
+
+        self.env = suite.load(domain, task, environment_kwargs=dict(flat_observation=True))
+        actions, (observations,) = self.env.action_spec(), self.env.observation_spec().values()
+        self.action_space = spaces.Box(np.float32(actions.minimum), np.float32(actions.maximum))
+        self.observation_space = spaces.Box(-np.inf, np.inf, observations.shape)
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.env.task.random.seed(seed)
+        return np.float32(self.env.reset().observation["observations"]), {}
+
+    def step(self, action):
+        first, second = self.env.step(action), self.env.step(action)
+        return np.float32(second.observation["observations"]), first.reward + second.reward, False, second.last(), {}
+
+
+def first_entries(env_id, count, render_mode=None):
+    """An env that shows only the first entries of its observation."""
+    env = gym.make(env_id)
+    space = spaces.Box(-np.inf, np.inf, (count,))
+    return gym.wrappers.TransformObservation(env, lambda observation: np.float32(observation[:count]), space)
+
+
+class Glitch(gym.Wrapper):
+    """Pendulum, where at step 1,500 of training one reading or one reward is absurd."""
+
+    def __init__(self, reading=None, reward=None, render_mode=None):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.reading, self.reward, self.steps = reading, reward, 0
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        if self.steps == 1500 and self.np_random_seed < EVALUATION_SEED:
+            observation[2], reward = self.reading or observation[2], self.reward or reward
+        return observation, reward, *rest
+
+
+class RareChoice(gym.Env):
+    """At one step in 100 a flag is up, and saying whether two numbers have one sign earns 1 or -1. No other pays."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (3,)), spaces.Discrete(2)
+
+    def _observe(self):
+        self.seen = np.float32([*self.np_random.uniform(-1, 1, 2), self.np_random.random() < 0.01])
+        return self.seen
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        first, second, flag = self.seen
+        return self._observe(), float(flag * (1 if action == (first * second > 0) else -1)), False, False, {}
+
+
+class Fading(gym.Env):
+    """A hidden level follows the input with a lag of 10. Steps last 0.1 to 30, and the action must match the level."""
+
+    observation_space, action_space = spaces.Box(np.float32([-1, 0]), np.float32([1, 30])), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.level = 0.0
+        return np.float32([0, 1]), {}
+
+    def step(self, action):
+        reward, given = -abs(float(action[0]) - self.level), self.np_random.uniform(-1, 1)
+        elapsed = np.exp(self.np_random.uniform(np.log(0.1), np.log(30)))
+        self.level = given + (self.level - given) * np.exp(-elapsed / 10)
+        return np.float32([given, elapsed]), reward, False, False, {}
+
+
 def _register(name: str, entry_point: Any, steps: int | None = None, **kwargs: Any) -> None:
     gym.register(f"{name}-v0", entry_point, max_episode_steps=steps, kwargs=kwargs, disable_env_checker=True)
 
@@ -146,5 +228,15 @@ _register("Spend", Spend, 50)
 _register("DiscreteSpend", Spend, 50, discrete=True)
 _register("IrregularPendulum", IrregularPendulum, 200)
 _register("Errand", Errand)
+_register("PendulumWildReading", lambda: Glitch(reading=99_999))
+_register("PendulumWildReward", lambda: Glitch(reward=-1e6))
+_register("RareChoice", RareChoice, 1000)
+_register("Fading", Fading, 100)
+_register("Cue100", Recall, delay=100)
+_register("Cue500", Recall, delay=500)
+_register("HalfCheetahPositions", first_entries, env_id="HalfCheetah-v5", count=8)
+CONTROL_SUITE = ("cheetah-run", "finger-spin", "quadruped-walk", "reacher-hard", "walker-run", "walker-walk")
+for _name in CONTROL_SUITE:
+    _register(_name, ControlSuite, domain=_name.split("-")[0], task=_name.split("-")[1])
 _register("PendulumNoVelLargeObservations", rescaled_pendulum, observations=1000.0)
 _register("PendulumNoVelLargeRewards", rescaled_pendulum, rewards=100.0)

@@ -11,17 +11,21 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch as th
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 Array = TypeVar("Array", np.ndarray, Tensor)
 
+CLIP = 10.0  # standard deviations, at which the networks' inputs are cut off
+
+_EPSILON = 1e-5
 _FLOAT = np.dtype(np.float32)
 _ZERO = np.zeros((), np.float32)
-_HALF = np.full((), 0.5, np.float32)
+_HALF, _LOW, _HIGH = (np.full((), value, np.float32) for value in (0.5, -CLIP, CLIP))
 
 
 @dataclass(frozen=True)
 class Ops(Generic[Array]):
-    """One library's operations. ``softmax`` and ``cat`` work on the last axis."""
+    """One library's operations. ``softmax``, ``cat`` and ``rms_norm`` work on the last axis."""
 
     tanh: Callable[[Array], Array]
     exp: Callable[[Array], Array]
@@ -37,6 +41,10 @@ class Ops(Generic[Array]):
     clip: Callable[[Array, Array, Array], Array]
     where: Callable[[Array, Array, Array | float], Array]
     linear: Callable[[Array, Array, Array], Array]  # of the input, the weights and the bias
+    add_product: Callable[[Array, Array, Array], Array]  # a + b c
+    within_clip: Callable[[Array], Array]
+    with_one: Callable[[Array], Array]  # appends a column of ones
+    rms_norm: Callable[[Array], Array]
 
 
 def _numpy_linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
@@ -53,9 +61,36 @@ def _numpy_sigmoid(x: np.ndarray) -> np.ndarray:
     return y
 
 
+def _numpy_with_one(x: np.ndarray) -> np.ndarray:
+    y = np.empty((*x.shape[:-1], x.shape[-1] + 1), np.float32)
+    y[..., :-1], y[..., -1] = x, 1
+    return y
+
+
 def _numpy_softmax(x: np.ndarray) -> np.ndarray:
     weights = np.exp(x - x.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)
+
+
+def _inverse_rms(x: Tensor) -> Tensor:
+    length = th.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return 1 / th.sqrt(length * length / x.shape[-1] + _EPSILON)
+
+
+class _RootMeanSquareNorm(th.autograd.Function):
+    """``rms_norm`` without weights, in half the passes over memory that autograd would make."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, x: Tensor) -> Tensor:
+        scale = _inverse_rms(x)
+        y = x * scale
+        ctx.save_for_backward(y, scale)
+        return y
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, d_y: Tensor) -> Tensor:
+        y, scale = ctx.saved_tensors  # type: ignore[attr-defined]
+        return th.addcmul(d_y, y, (d_y * y).sum(-1, keepdim=True) / -y.shape[-1]) * scale
 
 
 _NUMPY = Ops[np.ndarray](
@@ -73,6 +108,10 @@ _NUMPY = Ops[np.ndarray](
     clip=lambda x, low, high: np.minimum(np.maximum(x, low), high),
     where=np.where,
     linear=_numpy_linear,
+    add_product=lambda a, b, c: a + b * c,
+    within_clip=lambda x: np.minimum(np.maximum(x, _LOW), _HIGH),
+    with_one=_numpy_with_one,
+    rms_norm=lambda x: x / np.sqrt(np.vecdot(x, x)[..., None] * np.float32(1 / x.shape[-1]) + _EPSILON),
 )
 _TORCH = Ops[Tensor](
     tanh=th.tanh,
@@ -89,6 +128,10 @@ _TORCH = Ops[Tensor](
     clip=th.clamp,
     where=lambda flags, x, other: th.where(flags, x, other),
     linear=lambda x, weight, bias: th.addmm(bias, x, weight) if weight.ndim == 2 else th.baddbmm(bias, x, weight),
+    add_product=th.addcmul,
+    within_clip=lambda x: x.clamp(-CLIP, CLIP),
+    with_one=lambda x: th.cat((x, th.ones_like(x[..., :1])), -1),
+    rms_norm=lambda x: _RootMeanSquareNorm.apply(x) if x.requires_grad else x * _inverse_rms(x),
 )
 
 

@@ -89,12 +89,12 @@ class NeuroFlow(PersistentAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        sequence_length: int = Settings.sequence_length,
+        sequence_length: int | None = Settings.sequence_length,
         burn_in: int = Settings.burn_in,
         critic_learning_rate: float | Schedule | None = Settings.critic_learning_rate,
         ent_coef_learning_rate: float | Schedule | None = Settings.ent_coef_learning_rate,
         max_grad_norm: float | None = Settings.max_grad_norm,
-        burst_probability: float = Settings.burst_probability,
+        burst_probability: float | None = Settings.burst_probability,
         prioritized_replay: bool = Settings.prioritized_replay,
         priority_exponent: float | Schedule = Settings.priority_exponent,
         importance_exponent: float | Schedule = Settings.importance_exponent,
@@ -208,6 +208,8 @@ class NeuroFlow(PersistentAlgorithm):
         if learner is None or learner.policy is not policy:
             self._check_policy(policy)
             learner = self._learner = Learner(policy, reader.settings)
+        if self.replay_buffer is not None and self.replay_buffer.state_widths != policy.state_layout.memory_widths:
+            self._follow_sizes(policy.state_layout.memory_widths)
         if not reader.is_current(vars(self)):
             before, now = reader.settings, reader.read_again(vars(self), learner.check)
             if now.seed != before.seed:
@@ -217,14 +219,24 @@ class NeuroFlow(PersistentAlgorithm):
         return reader.settings, learner
 
     def _check_policy(self, policy: object) -> None:
-        ours = self.observation_space, self.action_space, self._traits(), self.replay_buffer.state_widths
+        ours = self.observation_space, self.action_space, self._traits()
         if not isinstance(policy, MlpLiquidPolicy) or ours != (
-            (policy.observation_space, policy.action_space, policy.traits, policy.state_layout.memory_widths)
+            policy.observation_space,
+            policy.action_space,
+            policy.traits,
         ):
             raise ValueError(
-                "A policy that replaces the model's must be a liquid one with the same spaces, command neurons, masks, "
-                "costs and elapsed time. Put the old one back, and build a new model for this one."
+                "A policy that replaces the model's must be a liquid one with the same spaces, masks, costs and "
+                "elapsed time. Put the old one back, and build a new model for this one."
             )
+
+    def _follow_sizes(self, widths: tuple[int, int]) -> None:
+        self.replay_buffer.hold_memories(widths)
+        if self._episodes is not None and self._episodes.memories.shape[1] != sum(widths):
+            self._episodes = self._episodes._replace(
+                memories=np.zeros((len(self._episodes.cost), sum(widths)), np.float32)
+            )
+            self._choice = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -340,6 +352,9 @@ class NeuroFlow(PersistentAlgorithm):
         return True
 
     def _collecting(self) -> tuple[Collector, Episodes]:
+        policy = self._current()[1].policy  # a callback may just have had its turn
+        if self._collector is not None and self._collector.policy is not policy:
+            self._collector = Collector(policy, self._collector.env, self._collector.fast)
         if self._collector is None or self._episodes is None:
             raise ValueError("The envs have not been reset. Collect steps through learn().")
         return self._collector, self._episodes
@@ -347,15 +362,12 @@ class NeuroFlow(PersistentAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        settings, learner = self._current()
-        if self._collector is not None and self._collector.policy is not learner.policy:
-            self._collector = Collector(learner.policy, self._collector.env, self._collector.fast)
         (collector, episodes), collected = self._collecting(), self.replay_buffer.collected
         # A trained policy never goes back to random actions, even to refill an empty buffer.
         warm_up = collected / learning_starts if self._n_updates == 0 and collected < learning_starts else None
         rng = cast(np.random.Generator, self._rng)
-        self._choice = collector.choose(episodes, rng, warm_up, action_noise, settings.burst_probability)
-        return learner.policy.actions.to_env(self._choice.stored), self._choice.stored
+        self._choice = collector.choose(episodes, rng, warm_up, action_noise, self._settings.settings.burst_probability)
+        return collector.policy.actions.to_env(self._choice.stored), self._choice.stored
 
     def _store_transition(  # type: ignore[override]
         self,

@@ -18,7 +18,7 @@ from sb3_neuroflow.learning.learner import Learner
 from sb3_neuroflow.learning.multiplier import Multiplier
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy, Traits
 from sb3_neuroflow.replay import SequenceReplayBuffer
-from sb3_neuroflow.storage import archive, files, formats, names
+from sb3_neuroflow.storage import archive, files, formats, names, widening
 from sb3_neuroflow.storage.stand_ins import ScheduleTable
 
 _TENSORS = ("parameters", "variables")  # a checkpoint's other entries are the model's attributes
@@ -26,7 +26,6 @@ _SYSTEM_INFO = "system_info.txt"
 _BUFFER_TRAITS = {
     "observation_space": "observation space",
     "action_space": "action space",
-    "state_widths": "state widths (actor, critic)",
     "uses_masks": "use of action masks",
     "has_cost": "use of costs",
 }
@@ -125,11 +124,12 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
             attributes = cls._read_attributes(saved, replaced, kwargs)
             env = attributes.pop("env", None) if env is None else cls._fit_env(env, attributes, force_reset)
             model = cls(policy=attributes["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
-            identity = attributes.pop("_identity", None)
+            identity, episodes = attributes.pop("_identity", None), attributes.pop("_episodes", None)
             vars(model).update(attributes)
             model._setup_model()
             model._replace_parameters(saved["parameters"], exact_match=True)
             model.policy.identity = identity or model.policy.identity
+            vars(model).update(_episodes=episodes)  # only now do the networks have the sizes that these memories have
             variables = saved["variables"] or {}
             for name in model._get_torch_save_params()[1]:
                 if variables.get(name) is not None:
@@ -169,7 +169,9 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
 
     def _replace_parameters(self, parameters: Mapping[str, Any], exact_match: bool) -> None:
         # The policy comes first, since it may have to build its networks and optimisers anew.
-        ordered = dict(sorted(parameters.items(), key=lambda item: item[0] != "policy"))
+        ordered = dict(
+            sorted(widening.parameters(self.policy, parameters).items(), key=lambda item: item[0] != "policy")
+        )
         super().set_parameters(ordered, exact_match)
         self._current()[1].forget_rates()
 
@@ -226,3 +228,4 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
                     )
             buffer.adapt(self.n_envs, empty.capacity)
         buffer.device, self.replay_buffer = self.device, buffer
+        self._current()

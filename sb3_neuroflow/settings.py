@@ -118,7 +118,7 @@ _no_gsde = _refused(_GSDE.format("use_sde, sde_sample_freq and use_sde_at_warmup
 class Settings:
     """The arguments in their checked form. ``docs/parameters.md`` describes them at more length."""
 
-    learning_rate: float | Schedule = _argument(1e-3, _schedule)
+    learning_rate: float | Schedule = _argument(2e-3, _schedule)
     """For the actor, and for the next two unless they are given."""
     critic_learning_rate: float | Schedule | None = _argument(None, _unless(None, _schedule))
     ent_coef_learning_rate: float | Schedule | None = _argument(None, _unless(None, _schedule))
@@ -130,7 +130,7 @@ class Settings:
     """The discount."""
     n_steps: int | None = _argument(None, _unless(None, _count(1, MAX_WINDOW)))
     """Steps in a return; None leaves that to the learning rule."""
-    tau: float = _argument(0.01, _share)
+    tau: float = _argument(0.05, _share)
     """How far the target critics move towards the critics."""
     target_update_interval: int = _argument(1, _count(1))
     """Updates between those moves."""
@@ -139,17 +139,17 @@ class Settings:
     target_entropy: float | str = _argument("auto", _unless("auto", checks.number))
     """What a learned temperature steers the policy's entropy towards."""
 
-    batch_size: int = _argument(256, _count(1, MAX_BATCH))
+    batch_size: int = _argument(128, _count(1, MAX_BATCH))
     """Transitions in an update, rounded up to whole windows."""
-    sequence_length: int = _argument(32, _count(1, MAX_WINDOW))
-    """Steps in a window."""
+    sequence_length: int | None = _argument(None, _unless(None, _count(1, MAX_WINDOW)))
+    """Steps in the windows that the memory learns from; None mixes lengths."""
     burn_in: int = _argument(0, _count(0, MAX_WINDOW))
     """Steps before each window that only refresh its state."""
     prioritized_replay: bool = _argument(False, partial(checks.one_of, choices=(True, False)))
     """Whether windows are sampled by their TD error."""
-    priority_exponent: float | Schedule = _argument(0.6, partial(_schedule, high=1))
+    priority_exponent: float | Schedule = _argument(0.5, partial(_schedule, high=1))
     """How strongly; 0 samples uniformly."""
-    importance_exponent: float | Schedule = _argument(0.6, partial(_schedule, high=1))
+    importance_exponent: float | Schedule = _argument(1.0, partial(_schedule, high=1))
     """How much of the resulting bias is undone."""
 
     buffer_size: int = _argument(1_000_000, _count(1, MAX_CAPACITY))
@@ -162,8 +162,8 @@ class Settings:
     """Updates in a round; -1 means one for each transition collected."""
     action_noise: ActionNoise | None = _argument(None, _unless(None, _noise))
     """Added to Box actions while collecting."""
-    burst_probability: float = _argument(0.0, _share)
-    """The chance, at each step, that one random action starts to be held for a while."""
+    burst_probability: float | None = _argument(None, _unless(None, _share))
+    """The chance, at each step, that one random action starts to be held for a while; None adapts it."""
     seed: int | None = _argument(None, _unless(None, _count(0, 2**32 - 1)))
     """For the wiring, the weights, the env and all sampling."""
 

@@ -25,7 +25,7 @@ def small(env, policy=None, algorithm=NeuroFlow, **options):
     """A model that starts updating early, on small networks."""
     if policy is None:
         policy = "MultiInputPolicy" if isinstance(getattr(env, "observation_space", None), spaces.Dict) else "MlpPolicy"
-    sizes = dict(actor_neurons=12, critic_neurons=10) | options.pop("policy_kwargs", {})
+    sizes = dict(actor_neurons=12) | options.pop("policy_kwargs", {})
     defaults = dict(learning_starts=20, batch_size=32, sequence_length=8, seed=0, device="cpu", buffer_size=5000)
     return algorithm(policy, env, policy_kwargs=sizes, **defaults | options)
 
@@ -126,7 +126,7 @@ def assert_same_parameters(first, second, **tolerance):
 
 
 def trained(make_env, options, **more):
-    model = small(make_env(), learning_starts=60, learning_rate=1e-4, **options, **more)
+    model = small(make_env(), learning_starts=60, learning_rate=1e-4, **copy.deepcopy(options), **more)
     return model.learn(66)
 
 

@@ -89,7 +89,7 @@ def test_the_controller_equals_predict_and_accepts_an_override():
     for obs in observations(model.observation_space, 5):
         action, state = model.predict(obs, state, deterministic=True)
         np.testing.assert_array_equal(controller.act(obs), action)
-    state[0][:, -1] = 0.5  # the features of the action 1.0
+    state[0][:, model.actor.n_command] = 0.5  # the features of the action 1.0
     np.testing.assert_allclose(
         controller.act(obs, previous_action=[1.0]), model.predict(obs, state, deterministic=True)[0]
     )
@@ -189,7 +189,9 @@ def test_units_do_not_matter():
         env = gym.wrappers.TransformObservation(
             Noise(), lambda obs: obs * factor, gym.spaces.Box(-factor, factor, (3,))
         )
-        return small(gym.wrappers.TransformReward(env, lambda reward: reward * factor), learning_starts=50).learn(70)
+        model = small(gym.wrappers.TransformReward(env, lambda reward: reward * factor), learning_starts=50).learn(50)
+        model.train(1)  # so that no action is chosen before there are statistics
+        return model.learn(20, reset_num_timesteps=False)
 
     reference = rescaled(1)
     for factor in (2.0**-20, 2.0**20):
@@ -220,7 +222,7 @@ def test_updates_logs_and_separate_schedules():
     assert th.equal(model.actor.flat, actor) and not th.equal(model.critic.flat, critic)
     assert logged["n_updates"] == 60  # one for each transition after the warm-up
     assert [logged[name] for name in ("critic_learning_rate", "ent_coef", "target_entropy")] == pytest.approx(
-        [2e-4, 0.7, -1], rel=1e-4
+        [2e-4, 0.7, -0.5], rel=1e-4
     )
     assert logged.keys() >= {"actor_loss", "critic_loss", "ent_coef_loss", "entropy", "q_mean"}
 

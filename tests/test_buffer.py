@@ -103,9 +103,25 @@ def test_stored_states_are_those_from_before_each_step(burn_in):
         controller.reset(t % 11 == 0)
         controller.act(buffer.observations[t], previous_action=buffer.actions[t - 1])
         if (t + 1) % 11:
-            expected = model.policy.state_layout.split(controller._state).memories()
+            expected = model.policy.state_layout.split(controller._state).actor
             np.testing.assert_allclose(buffer.states[t + 1], expected, atol=1e-5)
     assert not buffer.states[::11].any()
+
+
+@pytest.mark.parametrize("capacity", [12, 100])
+def test_a_window_knows_the_observation_before_it_unless_that_is_gone(capacity):
+    buffer = small(counters(5, 7), buffer_size=capacity, learning_starts=100).learn(40).replay_buffer
+    for n_envs, larger in ((2, capacity), (3, 150)):
+        buffer.adapt(n_envs, larger)
+        windows, _ = buffer.windows(buffer.sequences.latest(40), 1, ["obs"])
+        now, before = windows.observations["obs"][0], windows.earlier["obs"][0]
+        known = (now[:, 2] > 0) & (np.arange(len(now)) >= 2)
+        np.testing.assert_array_equal(now - before, known[:, None] * [0, 0, 1])
+
+
+def test_a_long_window_moves_on_to_the_start_of_an_episode_that_it_holds():
+    sequences = small(Counter(length=10), learning_starts=100).learn(35).replay_buffer.sequences
+    assert sequences.onto_episode_starts(np.array([0, 3, 8, 10, 19, 33]), 4).tolist() == [0, 3, 10, 10, 20, 33]
 
 
 def test_demonstrations_get_states_and_can_be_learned_from():

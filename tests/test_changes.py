@@ -169,7 +169,7 @@ CHANGES = {
             max_grad_norm=1e-9,
             batch_size=8,
             sequence_length=3,
-            n_steps=3,
+            n_steps=2,
             burn_in=2,
             prioritized_replay=True,
             burst_probability=0.9,
@@ -251,7 +251,18 @@ def test_changes_from_a_callback_have_the_values_that_were_set():
     logged = model.logger.name_to_value
     assert [logged[f"train/{name}"] for name in ("target_entropy", "critic_learning_rate")] == pytest.approx([-3, 0])
     assert model.policy.units.temperature == pytest.approx(0.25) and model.replay_buffer.size() == 40
-    assert th.equal(model.critic.unpack(model.critic.flat)["inter"], model.critic.unpack(seen[0])["inter"])
+    assert th.equal(model.critic.unpack(model.critic.flat)["dense1"], model.critic.unpack(seen[0])["dense1"])
+
+
+def test_a_policy_of_another_size_can_replace_the_models_from_a_callback():
+    def replace(locals_, globals_):
+        if locals_["self"].num_timesteps == 25:
+            locals_["self"].policy = small(Noise(), policy_kwargs=dict(actor_neurons=40, critic_neurons=10)).policy
+        return True
+
+    model = small(Noise()).learn(30, replace)
+    assert model._n_updates == 10 and model.replay_buffer.states.shape == (30, 1, 16 + 4)
+    assert model.replay_buffer.states[1].all()
 
 
 def test_a_loaded_policy_can_replace_the_models():
@@ -289,7 +300,7 @@ def test_a_setting_that_cannot_take_effect_is_refused_and_undone(message, unchan
         (lambda model: prune.l1_unstructured(model.critic, "flat", 0.5), "critic.mask"),
         (lambda model: model.actor.register_full_backward_hook(print), "register_hook"),
         (
-            lambda model: setattr(model, "policy", small(Noise(), policy_kwargs=dict(actor_neurons=40)).policy),
+            lambda model: setattr(model, "policy", small(Noise(cost=True), cost_limit=1).policy),
             "new model",
         ),
         (lambda model: setattr(model.actor, "optimizer", th.optim.Adam([th.nn.Parameter(th.ones(2))])), "a new one"),
@@ -329,7 +340,7 @@ def test_dict_spaces_in_another_order_are_matched_by_key(with_image):
 
     trained = []
     for space in (first.observation_space, second.observation_space):  # a buffer in our order, and one in the other
-        model = small(Noise(space), seed=1, learning_starts=0, policy_kwargs=dict(normalize_observations=False))
+        model = small(Noise(space), seed=1, learning_starts=0)
         model.set_parameters(first.get_parameters())
         model.load_replay_buffer("buffer")
         model.train(2)

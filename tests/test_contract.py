@@ -147,5 +147,5 @@ def test_calling_a_network_says_what_to_call_instead():
 def test_a_batch_that_cannot_fit_is_refused_at_once_with_the_estimate(monkeypatch):
     available = type("Memory", (), {"available": 8e9})
     monkeypatch.setattr("psutil.virtual_memory", lambda: available)
-    with pytest.raises(ValueError, match=r"batch_size=1,000,000 would need about \d+\.\dGB.*below"):
+    with pytest.raises(ValueError, match=r"batch_size would need about \d+\.\dGB.*times smaller"):
         NeuroFlow("MlpPolicy", "Pendulum-v1", batch_size=1e6, device="cpu")

@@ -5,15 +5,17 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
 
 from benchmarks.tasks import Errand
+from sb3_neuroflow import acceleration
 from sb3_neuroflow._accel import lowering
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.optimizer import OptimizerStep
-from tests.helpers import IMAGE, LOPSIDED, Noise, assert_equals_plain_torch, on_tape, run_in, small, trained
+from tests.helpers import IMAGE, LOPSIDED, VECTOR, Noise, assert_equals_plain_torch, on_tape, run_in, small, trained
 
 MIXED = spaces.Dict(a=spaces.Box(-1, 1, (2, 2)), b=spaces.MultiDiscrete([3, 2], start=[-1, 4]), c=spaces.MultiBinary(2))
 EVERYTHING = dict(cost_limit=1, elapsed_time=-1, prioritized_replay=True)
@@ -106,6 +108,23 @@ def test_any_other_loss_goes_to_torch_with_one_warning_that_names_the_operation(
         trained(Noise, {}, compile=True)
 
 
+@pytest.mark.parametrize("observed", [VECTOR, spaces.Discrete(5)])
+@pytest.mark.parametrize("acted", [VECTOR, spaces.MultiDiscrete([2, 3, 2])])
+@pytest.mark.parametrize("critic_neurons", [None, 10])
+def test_mixed_windows_on_the_tape_equal_plain_torch(observed, acted, critic_neurons):
+    options = dict(sequence_length=None, policy_kwargs=dict(critic_neurons=critic_neurons))
+    make = partial(Noise, observed, acted)
+    assert_equals_plain_torch(trained(make, options, compile=True), make, options)
+
+
+def test_a_few_weights_that_adam_moved_on_rounding_noise_do_not_drop_a_recording():
+    start, moved = np.zeros(1000), np.full(1000, 1e-3)
+    few, many = (moved * np.where(np.arange(1000) < flipped, -1, 1) for flipped in (5, 50))
+    assert acceleration._agree([few], [moved], [start])
+    assert not acceleration._agree([many], [moved], [start])
+    assert not acceleration._agree([few], [moved], [0.0])  # as for a gradient
+
+
 def test_a_recording_that_differs_from_torch_is_dropped(monkeypatch):
     monkeypatch.setitem(lowering.RULES, "tanh_backward", lowering.RULES["sigmoid_backward"])
     options = dict(policy_kwargs=dict(activation_fn=th.nn.Tanh))
@@ -129,7 +148,7 @@ def test_demanding_the_fast_path_fails_before_the_first_step(options, named):
 
 
 TRAIN = """
-from tests.helpers import Noise, small
+from tests.helpers import VECTOR, Noise, small
 model = small(Noise(), prioritized_replay=True).learn(25)
 print(model._n_updates, model.predict([0, 0, 0])[0].shape, model.ask([[0, 0, 0]], []).value().shape)
 """

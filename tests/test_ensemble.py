@@ -19,7 +19,7 @@ OBS = np.zeros(3)
 
 def fixed(space, outputs):
     """A model whose actor always gives these outputs."""
-    model = small(Noise(action_space=space))
+    model = small(Noise(action_space=space), policy_kwargs=dict(net_arch=[]))
     model.actor.flat.data.zero_()
     model.actor.unpack(model.actor.flat.data)["dense0_bias"][0, : len(outputs)] = th.tensor(outputs)
     return model

@@ -48,9 +48,12 @@ AGENTS = {
     "offset": lambda: model(Noise(OFFSET, OFFSET), policy_kwargs=dict(cell="cfc")),
     "dict": lambda: model(Noise(MIXED, spaces.MultiDiscrete([2, 4], start=[3, -1]))),
     "image": lambda: model(
-        Noise(IMAGE, spaces.MultiBinary(2)),
+        Noise(IMAGE),
         policy="CnnPolicy",
         policy_kwargs=dict(features_extractor_kwargs=dict(features_dim=4)),
+    ),
+    "symbols and flags": lambda: model(
+        Noise(spaces.Discrete(9), spaces.MultiBinary(2)), policy_kwargs=dict(cell="gru")
     ),
     "voting with masks and time": lambda: Ensemble(members(Errand, elapsed_time=-1), weights=[1, 1, 2]),
     "median": lambda: Ensemble(members(Noise), method="median"),

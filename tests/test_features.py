@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from benchmarks.tasks import Errand, Recall
 from sb3_neuroflow import Ensemble, NeuroFlow
 from sb3_neuroflow.evaluation import EvalCallback, StopTrainingOnRewardAndCost, evaluate_policy, score
-from tests.helpers import Noise, assert_same_parameters, small, stir
+from tests.helpers import Counter, Noise, assert_same_parameters, small, stir
 
 
 def masked_recall():
@@ -100,7 +100,7 @@ def test_elapsed_time_is_read_raw_under_vec_normalize():
         raw, before = np.float32([1, -1, time]), state
         action, state = model.predict(env.normalize_obs(raw), state, deterministic=True)
         np.testing.assert_allclose(controller.act(raw), action, atol=1e-4)
-    np.testing.assert_allclose(state[0][:, :-1], before[0][:, :-1], atol=1e-5)  # no time passed, so nothing decayed
+    np.testing.assert_allclose(state[0][:, :5], before[0][:, :5], atol=1e-5)  # no time passed, so nothing decayed
     with pytest.raises(ValueError, match="negative elapsed time"):
         model.predict(env.normalize_obs(np.float32([0, 0, -0.1])))
 
@@ -127,3 +127,24 @@ def test_all_four_work_together_across_save_and_resume():
     resumed.learn(50, log_interval=None, reset_num_timesteps=False)
     assert not th.equal(resumed.actor.flat, model.actor.flat)
     assert resumed.logger.name_to_value.keys() >= {"rollout/ep_cost_mean", "train/cost_multiplier"}
+
+
+class TwoLives(gym.Wrapper):
+    """Clips rewards, and reports an end half way through each episode of six steps, as Atari's wrappers do."""
+
+    resumed = None
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.resumed = observation if observation[2] == 3 else None
+        return observation, min(reward, 1), terminated or self.resumed is not None, truncated, info
+
+    def reset(self, **options):
+        return self.env.reset(**options) if self.resumed is None else (self.resumed, {})
+
+
+def test_a_score_is_the_monitors_whatever_wrappers_make_of_it():
+    model, env = small(Counter()), make_vec_env(lambda: Counter(length=6), 2, wrapper_class=TwoLives)
+    result = score(model, env, 3, seed=0)
+    assert (result.returns, result.lengths) == ([21] * 3, [6] * 3)
+    assert result.mean == evaluate_policy(model, env, 4)[0]

@@ -73,6 +73,31 @@ def test_files_act_the_same_keep_every_step_and_go_on_training(saved, name):
     assert model.learn(14, reset_num_timesteps=False)._n_updates == expected["updates"] + 14
 
 
+def test_a_checkpoint_of_format_1_keeps_the_settings_that_were_left_open():
+    first = NeuroFlow.load(ROOT / "tests" / "formats" / "1" / "model")
+    first.save("again")
+    for model in (first, NeuroFlow.load("again")):
+        assert (model.tau, model.learning_rate, model.burst_probability) == (0.01, 1e-3, 0)
+        assert model.n_steps == (1 if isinstance(model.action_space, spaces.Box) else 6)
+        assert model.target_entropy != "auto" and not model.policy.sizes.normalized
+
+
+def test_weights_and_a_buffer_of_format_1_go_into_a_model_that_was_built_today(tmp_path):
+    with zipfile.ZipFile(ROOT / "tests" / "formats" / "1.zip") as archive:
+        archive.extractall(tmp_path)
+    folder, model = tmp_path / "box", small(Noise(), policy_kwargs=dict(net_arch=[4], critic_neurons=10)).learn(25)
+    controller, expected = model.controller(), np.load(folder / "expected.npz")
+    model.set_parameters(folder / "model")
+    np.testing.assert_allclose(cases.actions_of(controller, model), expected["acted"], atol=1e-4)
+    assert model.learn(3, reset_num_timesteps=False)._n_updates == 8
+
+    model = NeuroFlow("MlpPolicy", Noise())  # its memory has another size than the one in the buffer
+    model.load_replay_buffer(folder / "buffer")
+    model.train(1)
+    np.testing.assert_array_equal(model.replay_buffer.observations, expected["observations"])
+    assert model.replay_buffer.states.shape[-1] == 32 and model.replay_buffer.states[1].all()
+
+
 def test_an_ensemble_with_other_algorithms_in_it_opens(saved):
     ensemble = Ensemble.load(saved / "mixed.zip")
     np.testing.assert_allclose(

@@ -33,9 +33,10 @@ def test_activity_and_time_constants_are_the_networks_own():
 def test_the_wiring_is_what_the_network_uses():
     model = stir(small(Noise(spaces.Discrete(2, start=5)), policy_kwargs=dict(net_arch=[4])))
     data, mask = inspection.wiring(model), model.actor.unpack(model.actor.mask)
-    assert data["input"].values.tolist() == ["obs[0]=5", "obs[0]=6", "previous action[0]"]
+    assert data["input"].values.tolist() == ["obs[0]=5", "obs[0]=6", "previous action[0]", "first step"]
     np.testing.assert_array_equal(data["command_to_command"].sel(gate="rate") != 0, mask["recurrent"][:, :5])
-    biases = sum(block.numel() for name, block in mask.items() if "bias" in name)
+    biases = sum(block.numel() for name, block in mask.items() if "bias" in name or name == "onset")
+    biases += mask["predictor"].numel() + mask["prediction"].numel()  # these take no part in acting
     assert inspection.weight_counts(model)["actor"][0] == biases + sum(np.count_nonzero(x) for x in data.values())
 
 

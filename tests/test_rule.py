@@ -12,8 +12,11 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.multiplier import Multiplier
 from sb3_neuroflow.learning.optimizer import clip_gradients
+from sb3_neuroflow.networks.scan import torch_scan
+from sb3_neuroflow.networks.unrolled import Unrolled
+from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces import action_type
-from tests.helpers import Noise, small
+from tests.helpers import VECTOR, Counter, Noise, small, stir
 
 
 def column(*values):
@@ -41,7 +44,9 @@ def example(**changes):
     q_policy = column(4, 6, 8)[None]
     estimates = rule.Estimates(th.stack((column(5, 5), column(3, 9)))[None], q_policy, None, column(1, 2, 4), 1.0)
     outcomes = rule.Outcomes(column(1, -1, 99)[None], column(0.5, 0.5), column(1, 1, 1), None, None)._replace(**changes)
-    return rule.losses(estimates, outcomes, th.tensor([math.log(0.5)]), th.tensor(0.5), th.ones(1, 1, 1))
+    return rule.losses(
+        estimates, outcomes, th.tensor([math.log(0.5)]), 0.5 * estimates.entropy, th.tensor(0.5), th.ones(1, 1, 1)
+    )
 
 
 def test_losses():
@@ -164,7 +169,84 @@ def test_q_values_and_temperature_keep_their_meaning_when_the_scale_moves(net_ar
     model = small(Noise(), policy_kwargs=dict(net_arch=net_arch, normalize_observations=False)).learn(60)
     obs, units = np.zeros((1, 3)), model.policy.units
     before = model.ask(obs, [[1.0]]).q_values()[0], units.temperature, units.reward_scale
-    model.replay_buffer.add(obs, obs, np.zeros((1, 1)), np.array([1e4]), np.ones(1), [{}])
+    for _ in range(3):
+        model.replay_buffer.add(
+            obs, obs, np.zeros((1, 1)), np.array([25.0]), np.ones(1), [{"TimeLimit.truncated": True}]
+        )
     model._learner.catch_up(model._settings.settings, model.replay_buffer, model.cost_multiplier)
-    assert units.reward_scale > 100 * before[2]
+    assert units.reward_scale > 4 * before[2]
     assert (model.ask(obs, [[1.0]]).q_values()[0], units.temperature) == pytest.approx(before[:2], rel=1e-4)
+
+
+def test_the_critics_are_pooled_by_pessimism_for_a_box_and_by_their_mean_otherwise():
+    q, box, choice = th.tensor([[1.0, 5.0]]), action_type(VECTOR), action_type(spaces.Discrete(2))
+    assert [rule.pool_critics(box, q, th.tensor(x)).item() for x in (0.0, 0.5, 1.0)] == [3, 2, 1]
+    assert rule.pool_critics(choice, q, th.tensor(1.0)).item() == 3
+
+
+@pytest.mark.parametrize(("reward", "terminates", "expected"), [(2.0, True, 1), (2.0, False, 0), (-2.0, True, 0)])
+def test_pessimism_is_for_tasks_where_staying_alive_pays(reward, terminates, expected):
+    assert small(Steady(VECTOR, reward, terminates)).learn(22).policy.units.pessimism == expected
+
+
+def test_the_bonus_of_a_learned_temperature_is_bounded_and_has_no_mean():
+    box, choice, entropy, hot = (
+        action_type(VECTOR),
+        action_type(spaces.Discrete(2)),
+        th.tensor([1.0, 3.0]),
+        th.tensor(9.0),
+    )
+    assert rule.entropy_bonus(box, entropy, hot, learned=th.tensor(0.0)).tolist() == [9, 27]
+    assert rule.entropy_bonus(box, entropy, hot, th.tensor(1.0)).tolist() == pytest.approx([-0.06, 0.06])
+    assert rule.entropy_bonus(choice, entropy, hot, th.tensor(1.0)).tolist() == [0, 0]
+
+
+def test_the_imitation_error_is_a_cross_entropy_over_legal_actions():
+    log_p, masks = th.tensor([[math.log(0.1), -1e9, math.log(0.9)]]), th.tensor([[True, False, True]])
+    advantages = th.tensor([[-40 + 2 * math.log(3), 7, -40]])  # at a temperature of 2, the goal is 3 to 1
+    errors = [
+        rule.imitation_errors(action_type(spaces.Discrete(3)), log_p, advantages, masks, th.tensor(temperature)).item()
+        for temperature in (2.0, 1e-20)
+    ]
+    assert errors == pytest.approx([-0.75 * math.log(0.1) - 0.25 * math.log(0.9), -math.log(0.1)], rel=1e-4)
+
+
+def stored(model, length):
+    """Every window of a model's buffer, as tensors."""
+    keys, buffer = (model.policy.layout.parts, model.policy.normalizer.changing), model.replay_buffer
+    windows, _ = buffer.windows(np.arange(buffer.sequences.count), length, keys[1])
+    return Windows.from_flat([th.from_numpy(x) for x in windows.flat(*keys)], *keys)
+
+
+def test_the_memory_is_asked_for_the_next_change_the_reward_and_the_end():
+    model = small(Counter(length=3, terminates=True), learning_starts=29).learn(30)
+    windows, span = stored(model, 2), rule.Span(0, 1, 1)
+    targets = rule.consequences(model.policy, windows, Unrolled.of(model.policy, windows, torch_scan)[0], span)
+    size = math.sqrt((1 + 4 + 9) / 3)  # of the rewards. Only the step counter changes within an episode, always by 1.
+    np.testing.assert_allclose(targets[:3], [[0, 0, 1, r / size, r == 3] for r in (1, 2, 3)], atol=1e-5)
+    assert rule.prediction_errors(targets[2] + th.tensor([3, 0, 0, 2, 0]), targets[2], 2).item() == pytest.approx(3.5)
+
+
+def test_the_shortcut_for_a_lone_step_gives_the_whole_n_step_return(monkeypatch):
+    model, errors = stir(small(Noise(length=4), ent_coef=0).learn(24)), []
+    windows, knobs = stored(model, 4), rule.Knobs(*map(th.tensor, (0.9, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0)))
+    for rows in (2, 4):
+        losses, *_ = rule.evaluate(
+            model.policy, windows, rule.Span(0, 1, 3), knobs, th.zeros(24 * rows, 1), None, torch_scan
+        )
+        errors.append(losses.td_errors)
+        monkeypatch.setattr(rule, "bootstraps_once", lambda *_: False)
+    th.testing.assert_close(*errors)
+
+
+@pytest.mark.parametrize(("observed", "by_values"), [(VECTOR, False), (spaces.Discrete(4), True)])
+def test_values_train_the_memory_only_on_symbols(observed, by_values):
+    model = small(Noise(observed)).learn(24)
+    knobs, span = rule.Knobs(*map(th.tensor, (0.9, 0.0, 0.0, 0.0, 1.0, 1.0, 0.0))), rule.Span(0, 2, 1)
+    losses, *_ = rule.evaluate(model.policy, stored(model, 3), span, knobs, th.zeros(72, 1), None, torch_scan)
+    predicting = rule.memory_loss(model.policy, stored(model, 3), span, torch_scan)[0]
+    first, second = (
+        model.actor.unpack(*th.autograd.grad(x, model.actor.flat)) for x in (losses.critic + losses.actor, predicting)
+    )
+    assert (first["recurrent"].any(), first["motor"].any()) == (by_values, True)
+    assert (second["recurrent"].any(), second["motor"].any()) == (True, False)

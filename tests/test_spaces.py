@@ -62,7 +62,7 @@ def test_action_spaces(space):
 
 def test_cost_grows_with_the_sum_of_the_branches():
     model = small(Noise(action_space=spaces.MultiDiscrete([10] * 20))).learn(22)  # 1e20 joint actions
-    assert model.critic.shapes["dense2"][-1] == 201
+    assert model.critic.shapes["dense2"][-1] == 5 * 201  # the advantages and the value, and four joint terms
 
 
 class Extractor(BaseFeaturesExtractor):
@@ -122,7 +122,7 @@ LARGEST = np.finfo(np.float32).max
         (dict(learning_rate="fast"), "learning_rate"),
         (dict(ent_coef="auto_x"), "ent_coef"),
         (dict(elapsed_time=3), "no single Box entry"),
-        (dict(policy_kwargs=dict(cell="gru")), "cell must be one of"),
+        (dict(policy_kwargs=dict(cell="lstm")), "cell must be one of"),
         (dict(policy_kwargs=dict(sparsity=1)), "sparsity"),
         (dict(policy_kwargs=dict(actor_neurons=1e6)), "actor_neurons"),
         (dict(policy_kwargs=dict(net_arch=dict(pi=[4], vf=[4]))), "qf"),

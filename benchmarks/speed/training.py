@@ -17,6 +17,7 @@ from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, v
 from benchmarks.tasks import Recall
 from sb3_neuroflow._accel import machine
 from sb3_neuroflow._accel.tape import Tape
+from sb3_neuroflow.learning.update import Rehearsal, Update
 
 
 def _velora_stepper(steps):
@@ -50,14 +51,23 @@ def learn():
         calls["Velora"] = _velora_stepper(100)
     times = {name: value / 100 for name, value in seconds_per_call(calls, rounds=5, seconds=0.5).items()}
     yield from (versus("learn() per step", times["NeuroFlow"], peer, times[peer]) for peer in list(times)[1:])
+    times = seconds_per_call({make: stepper(make(gym.make("walker-run-v0")), 96) for make in (ours, sac)}, 5, 0.5)
+    yield versus("learn() per step, walker-run", times[ours] / 96, "SB3 SAC", times[sac] / 96)
 
 
 def _flops(model):
-    """Of the matrix products on the update's tape, the recurrent ones included."""
-    rows = next(iter(model._learner.engine._runners.values()))._engine._built[0]._rows
-    products = rows[rows[:, 0] == machine.MATMUL][:, 1:4].prod(1).sum()
-    scans = rows[rows[:, 0] >= machine.SCAN]
-    return 2 * int(products + (scans[:, 1:5].prod(1) * scans[:, 3]).sum())
+    """Of the matrix products in an average update, the recurrent ones and the memory's turns included."""
+    learner, total = model._learner, 0
+    plan = learner._plan(model._settings.settings, model.batch_size)
+    jobs = [(Update, plan.values, 1), *((Rehearsal, draw, 1 / len(plan.memory)) for draw in plan.memory if draw)]
+    for job, draw, share in jobs:
+        rows = learner.engine.runner(job, draw)._engine._built[0]._rows
+        scans = rows[rows[:, 0] >= machine.SCAN]
+        products = (
+            rows[rows[:, 0] == machine.MATMUL][:, 1:4].prod(1).sum() + (scans[:, 1:5].prod(1) * scans[:, 3]).sum()
+        )
+        total += 2 * int(products) * share
+    return total
 
 
 def _floor(model):
@@ -80,17 +90,17 @@ def sizes():
         "windows of 256": dict(sequence_length=256),
         "batch of 32": dict(batch_size=32),
         "batch of 4,096": dict(batch_size=4096),
-        "512 neurons": dict(policy_kwargs=dict(actor_neurons=512, critic_neurons=512)),
+        "512 neurons": dict(policy_kwargs=dict(actor_neurons=512)),
         "cost limit": dict(env=gym.make("Spend-v0"), cost_limit=5),
     }
     for name, options in cases.items():
-        model = ours(**options).learn(1002)
-        update = seconds_per_call({"": lambda model=model: model.train(5)}, 5, 0.1)[""] / 5
+        model = ours(**options).learn(1016)
+        update = seconds_per_call({"": lambda model=model: model.train(16)}, 5, 0.1)[""] / 16
         yield versus(f"update, {name} ({_flops(model) / 1e6:.0f} MFLOP)", update, "matrix-speed floor", _floor(model))
     pictures = [Recall(form="image"), "CnnPolicy"]
-    models = {"ours": ours(*pictures, learning_starts=300), "DQN": sac(*pictures, DQN, batch_size=256, train_freq=1)}
+    models = {"ours": ours(*pictures, learning_starts=300), "DQN": sac(*pictures, DQN, batch_size=128, train_freq=1)}
     times = seconds_per_call({name: stepper(model, 3) for name, model in models.items()}, 3)
-    yield versus("learn() per step, 36 x 36 images", times["ours"] / 3, "SB3 DQN, batch 256", times["DQN"] / 3)
+    yield versus("learn() per step, 36 x 36 images", times["ours"] / 3, "SB3 DQN, batch 128", times["DQN"] / 3)
 
 
 def collect():

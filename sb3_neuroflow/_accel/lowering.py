@@ -282,8 +282,9 @@ ANY_TYPE: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("zeros", "new_zeros", "zeros_like", "zero"), _fill(0)),
     **dict.fromkeys(("ones", "ones_like"), _fill(1)),
     **dict.fromkeys(("full", "fill"), lambda p, out, _, value, **__: _convert(p, out, value)),
+    "new_full": lambda p, out, _, size, value, **__: _convert(p, out, value),
     "scalar_tensor": _convert,
-    **dict.fromkeys(("new_empty", "new_empty_strided"), lambda *_, **__: None),
+    **dict.fromkeys(("empty_like", "new_empty", "new_empty_strided"), lambda *_, **__: None),
 }
 RULES = ARITHMETIC | ANY_TYPE
 # Torch can express these in the operations above.

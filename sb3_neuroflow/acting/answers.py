@@ -12,7 +12,6 @@ from sb3_neuroflow.learning.rule import pool_critics
 from sb3_neuroflow.networks.contract import read_starts
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
-from sb3_neuroflow.networks.state import State
 from sb3_neuroflow.networks.unrolled import Unrolled
 from sb3_neuroflow.spaces.discrete import Categorical
 from sb3_neuroflow.spaces.observations import WHOLE, count_rows
@@ -32,14 +31,13 @@ class Answers:
     """A model's answers, with a row for each step of a trajectory or each env of a controller.
 
     They are tensors with gradients if the observations were tensors, and NumPy arrays otherwise.
-    Values are in the env's reward units and include the discounted entropy bonus.
+    Values are in the env's reward units. Under a fixed temperature they include the discounted entropy bonus.
     """
 
     def __init__(
         self,
         policy: MlpLiquidPolicy,
         batch: Unrolled,
-        first: State[np.ndarray],
         masks: np.ndarray | None,
         taken: np.ndarray | None,
         as_tensors: bool,
@@ -47,16 +45,17 @@ class Answers:
         self._policy, self._actions, self._taken, self._as_tensors = policy, policy.actions, taken, as_tensors
         self._masks = None if masks is None else to_tensor(masks, policy.device)
         self._scale, self._temperature = policy.units.reward_scale, policy.units.temperature
-        actor, critic = policy.actor_stepper(), policy.critic_stepper()
+        actor, critic, first = policy.actor_stepper(), policy.critic_stepper(), batch.first
         with th.set_grad_enabled(as_tensors and th.is_grad_enabled()):
             actor.evaluating()
-            w, sensory = actor.weights(), batch.inputs(actor.extractor).sensory
-            inter, self.command = batch.run(policy.actor, w, sensory, to_tensor(first.actor, policy.device))
-            self._outputs = policy.actor.read_out(w, inter, self.command)
             critic.evaluating()
-            self._w, sensory = critic.weights(), batch.inputs(critic.extractor).sensory
-            _, command = batch.run(policy.critic, self._w, sensory, to_tensor(first.critic, policy.device))
-            self._assessed = policy.critic.assess(self._w, command, batch.features(critic.extractor))
+            w, self._w = actor.weights(), policy.critic.weights(policy.critic.flat.detach())
+            inter, self.command = batch.run(policy.actor, w, first.actor, actor.extractor)
+            self._outputs = policy.actor.read_out(w, inter, self.command, batch.inputs(actor.extractor))
+            _, command = batch.run(critic.network, critic.weights(), first.critic, critic.extractor)
+            self._assessed = policy.critic.assess(
+                self._w, command, batch.inputs(critic.extractor)[:, : policy.n_features]
+            )
 
     def _result(self, x: Tensor) -> Answer:
         return x if self._as_tensors else to_numpy(x)
@@ -71,8 +70,11 @@ class Answers:
         return to_tensor(stored, self._outputs.device)
 
     def _q(self, action_features: Tensor) -> Tensor:
-        q = self._policy.critic.q_values(self._w, self._assessed, action_features)
-        return pool_critics(self._actions, q[None, : self._policy.n_critics])[0] * self._scale
+        q, _ = self._policy.critic.q_values(self._w, self._assessed, action_features)
+        return (
+            pool_critics(self._actions, q[None, : self._policy.n_critics], self._policy.units.pessimism)[0]
+            * self._scale
+        )
 
     def actions(self) -> Answer:
         """The deterministic actions, in the env's units."""
@@ -156,6 +158,8 @@ def ask_trajectory(
     starts = read_starts(episode_starts, steps)
     keep = (np.ones((steps, 1)) if starts is None else ~starts[:, None]).astype(np.float32)
     windows = {key: x[:, None] for key, x in parts.items()}
-    batch = Unrolled(policy.normalizer, windows, to_tensor(previous, device), to_tensor(keep, device), scan)
-    taken, first = executed if len(stored) == steps else None, policy.state_layout.zeros(1)
-    return Answers(policy, batch, first, policy.read_masks(action_masks, steps), taken, as_tensors)
+    first = policy.asking_layout.split(th.zeros(1, sum(policy.asking_layout), dtype=th.float32, device=device))
+    batch = Unrolled(policy.normalizer, windows, to_tensor(previous, device), to_tensor(keep, device), first, scan)
+    return Answers(
+        policy, batch, policy.read_masks(action_masks, steps), executed if len(stored) == steps else None, as_tensors
+    )

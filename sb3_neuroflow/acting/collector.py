@@ -10,11 +10,10 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_neuroflow import acceleration
-from sb3_neuroflow.networks.inputs import build_inputs
-from sb3_neuroflow.networks.network import LiquidNetwork, why_not_recordable
+from sb3_neuroflow.networks.inputs import build_inputs, see
+from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
-from sb3_neuroflow.networks.state import State
 from sb3_neuroflow.replay.buffer import Infos, Past, SequenceReplayBuffer, Step
 from sb3_neuroflow.spaces.envs import action_masks, check_env, wrapper_statistics
 from sb3_neuroflow.spaces.observations import Observation, Parts
@@ -23,12 +22,15 @@ from sb3_neuroflow.watch import Derived, Watch, everything_in
 # Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
 WARM_UP_HOLD = 0.95  # the chance that an action is held for one more step
 BURST_HOLD = 0.9
+# While every step has paid the same there is nothing to learn, so bursts search until some steps have differed.
+SEARCH_BURSTS, SEARCH_EVENTS = 0.5, 20
 
 
 class Episodes(NamedTuple):
     """Where each env stands. It is saved with the model, so it holds only NumPy arrays."""
 
     parts: Parts  # the raw observation
+    earlier: Parts  # the one before it
     masks: np.ndarray | None
     memories: np.ndarray  # the actor's and the critic's, before this observation
     previous_action: np.ndarray
@@ -59,19 +61,19 @@ class _Advance:
 
     @th.no_grad()
     def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
-        memories, previous_action, has_past, *observed = inputs
-        policy, parts = self.policy, dict(zip(self.policy.layout.parts, observed, strict=True))
-        state = policy.state_layout.from_memories(
-            memories, policy.actions.features(previous_action) * has_past[:, None]
+        (memories, previous_action, has_past, *parts), policy = inputs, self.policy
+        normalizer, keys, keep = policy.normalizer, list(policy.layout.parts), has_past[:, None]
+        observed, earlier = (
+            dict(zip(keys, parts, strict=False)),
+            dict(zip(normalizer.changing, parts[len(keys) :], strict=True)),
         )
-        normalizer, previous = policy.normalizer, state.previous_action
-
-        def step(network: LiquidNetwork, command: Tensor) -> tuple[Tensor, Tensor]:
-            seen = build_inputs(normalizer, normalizer.statistics, network.features_extractor, parts, previous)
-            return network.act(network.weights(), seen, command)
-
-        (outputs, actor), (_, critic) = step(policy.actor, state.actor), step(policy.critic, state.critic)
-        return [outputs, State(actor, previous, critic).memories()]
+        previous, trail = policy.actions.features(previous_action) * keep, normalizer.trail_of(earlier, has_past)
+        results = []
+        for network, command in policy.rememberers(policy.state_layout.from_memories(memories, previous, trail)):
+            seen = see(normalizer, normalizer.statistics, network.features_extractor, observed)
+            sensed = build_inputs(normalizer.statistics, seen, previous, trail)
+            results.append(network.act(network.weights(), sensed, command, seen.elapsed))
+        return [results[0][0], th.cat([command for _, command in results], 1)]
 
 
 class Collector:
@@ -119,24 +121,33 @@ class Collector:
         self._layout.check(parts, " after a reset")
         self.policy.normalizer.follow(self.wrapper)
         previous_action: np.ndarray = np.zeros((n, self._actions.size), self._actions.stored_dtype)
-        memories, never = self.policy.state_layout.zeros(n).memories(), np.zeros(n, dtype=bool)
-        return Episodes(parts, self._masks(), memories, previous_action, never, np.zeros(n), never)
+        memories, never = (
+            np.zeros((n, sum(self.policy.state_layout.memory_widths)), np.float32),
+            np.zeros(n, dtype=bool),
+        )
+        return Episodes(parts, parts, self._masks(), memories, previous_action, never, np.zeros(n), never)
 
     def advance(self, now: Episodes) -> tuple[np.ndarray, np.ndarray]:
         """The actor's outputs for the present observations, and the memories after them."""
         policy = self.policy
         policy.set_training_mode(False)
         inputs = [now.memories, now.previous_action, now.has_past, *[now.parts[key] for key in policy.layout.parts]]
+        inputs += [now.earlier[key] for key in policy.normalizer.changing]
         outputs, memories = self._runner.of(self).engine(inputs)(*inputs)
         return outputs, memories.copy()
 
     def choose(
-        self, now: Episodes, rng: np.random.Generator, warm_up: float | None, noise: ActionNoise | None, bursts: float
+        self,
+        now: Episodes,
+        rng: np.random.Generator,
+        warm_up: float | None,
+        noise: ActionNoise | None,
+        bursts: float | None,
     ) -> Choice:
         """Sample the policy, and explore on top of it.
 
         :param warm_up: how much of the random warm-up is over, from 0 to 1; None after it
-        :param bursts: the chance that a burst begins, in which one random action is held
+        :param bursts: the chance that a burst begins, in which one random action is held; None searches for a signal
         """
         n, in_burst = len(now.memories), now.in_burst
         outputs, memories = self.advance(now)
@@ -147,6 +158,8 @@ class Collector:
         else:
             normal = rng.standard_normal((n, self._actions.n_features), np.float32)
             stored = self.policy.distribution.choose(outputs, normal, now.masks)
+            if bursts is None:
+                bursts = SEARCH_BURSTS * max(1 - self.policy.units.events.item() / SEARCH_EVENTS, 0)
             if bursts:
                 random, held = self._random_actions(now, rng, BURST_HOLD * in_burst)
                 in_burst = held | (rng.random(n) < bursts)
@@ -206,4 +219,4 @@ class Collector:
         buffer.add_collected(taken, infos, Past(now.memories, now.previous_action, now.has_past))
         if self._wrapped:
             self.policy.normalizer.follow(self.wrapper)
-        return Episodes(parts, masks, memories, stored, ~dones, cost, in_burst), ended_costs
+        return Episodes(parts, now.parts, masks, memories, stored, ~dones, cost, in_burst), ended_costs

@@ -31,11 +31,12 @@ class Controller:
     """
 
     def __init__(self, policy: MlpLiquidPolicy, deterministic: bool = True, track_values: bool = False) -> None:
-        self.policy, self.deterministic = policy, deterministic
-        self._states = policy.state_layout if track_values else policy.state_layout._replace(critic=0)
+        self.policy, self.deterministic, self._tracks_values = policy, deterministic, track_values
         self._begin(0)
 
     def _begin(self, rows: int) -> None:
+        self._actor_layout = self.policy.acting_layout
+        self._states = self.policy.asking_layout if self._tracks_values else self._actor_layout
         self._state = self._states.zeros(rows).flat()
         self._starting: np.ndarray | None = np.ones(rows, dtype=bool)
 
@@ -48,6 +49,8 @@ class Controller:
             self._starting = starts.copy() if self._starting is None else self._starting | starts
 
     def _state_for(self, rows: int, previous_action: ArrayLike | None) -> State[np.ndarray]:
+        if self._actor_layout is not self.policy.acting_layout:  # weights of other sizes have been loaded
+            self._begin(rows)
         if rows != len(self._state):
             if self._starting is None or not self._starting.all():
                 raise ValueError(
@@ -80,14 +83,12 @@ class Controller:
         self, observation: Question, previous_action: ArrayLike | None = None, action_masks: ArrayLike | None = None
     ) -> Answers:
         """What the model thinks of the observation that ``act`` would get next. No state moves."""
-        if not self._states.critic:
+        if not self._tracks_values:
             raise ValueError("This controller does not follow the critic's memory. Use controller(track_values=True).")
         policy, (parts, as_tensors) = self.policy, read_observations(self.policy, observation)
         rows = count_rows(parts)
-        state = self._state_for(rows, previous_action)
-        previous, windows = (
-            to_tensor(state.previous_action[None], policy.device),
-            {key: x[None] for key, x in parts.items()},
-        )
-        batch = Unrolled(policy.normalizer, windows, previous, previous.new_ones(1, rows), torch_scan)
-        return Answers(policy, batch, state, policy.read_masks(action_masks, rows), None, as_tensors)
+        first = self._state_for(rows, previous_action).flat()
+        state, windows = self._states.split(to_tensor(first, policy.device)), {key: x[None] for key, x in parts.items()}
+        previous = state.previous_action[None]
+        batch = Unrolled(policy.normalizer, windows, previous, previous.new_ones(1, rows), state, torch_scan)
+        return Answers(policy, batch, policy.read_masks(action_masks, rows), None, as_tensors)

@@ -161,7 +161,7 @@ class Ensemble:
         for group, memory in zip(self._groups, memories, strict=True):
             if isinstance(group, Stack):
                 outputs, memory = group.step(
-                    parts, previous, read_state(memory, starts, (group.size, rows, group.neurons))
+                    parts, previous, read_state(memory, starts, (group.size, rows, group.width))
                 )
                 results.append((group.distribution.choose(outputs, noise(group.size), masks), outputs))
             else:

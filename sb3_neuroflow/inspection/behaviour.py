@@ -12,7 +12,7 @@ from sb3_neuroflow import checks, extras
 from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.inspection.structure import feature_names
 from sb3_neuroflow.networks.cells import CELLS
-from sb3_neuroflow.networks.inputs import Inputs, build_inputs, join_inputs
+from sb3_neuroflow.networks.inputs import Seen, build_inputs, see
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.neuroflow import NeuroFlow
 from sb3_neuroflow.spaces.envs import action_masks
@@ -45,19 +45,24 @@ def _play(model: NeuroFlow, env: VecEnv, seed: int, max_steps: int) -> list[_Ste
 
 
 @th.no_grad()
-def _replay(policy: MlpLiquidPolicy, real: Inputs[Tensor], played: list[_Step]) -> list[np.ndarray]:
+def _replay(policy: MlpLiquidPolicy, real: Seen[Tensor], played: list[_Step]) -> list[np.ndarray]:
     """Activity, time constants and influence. Row 0 sees the real episode; row s + 1 misses step s."""
     actor, actions, distribution, steps = policy.actor, policy.actions, policy.distribution, len(played)
-    w, average = policy.actor_stepper().weights(), real.features.mean(0)
-    start = policy.state_layout.zeros(steps + 1)
-    memory, previous = to_tensor(start.actor, policy.device), to_tensor(start.previous_action, policy.device)
+    w, start = policy.actor_stepper().weights(), policy.state_layout.zeros(steps + 1)
+    memory, previous, trail = (to_tensor(x, policy.device) for x in (start.actor, start.previous_action, start.trail))
+
+    def with_one_replaced(values: Tensor, t: int) -> Tensor:
+        rows = values[t].repeat(steps + 1, 1)
+        rows[t + 1] = values.mean(0)
+        return rows
+
     activity, time_constants, influence = [], [], []
     for t, step in enumerate(played):
-        seen = real.features[t].repeat(steps + 1, 1)
-        seen[t + 1] = average
-        inputs = join_inputs(seen, previous, None if real.elapsed is None else real.elapsed[t])
-        rates = (actor.drive(w, inputs.sensory[:1])[1] + memory[:1] @ w["recurrent"])[0, : memory.shape[1]]
-        outputs, memory = actor.act(w, inputs, memory)
+        readings = None if real.readings is None else with_one_replaced(real.readings, t)
+        seen = Seen(with_one_replaced(real.features, t), readings, None if real.elapsed is None else real.elapsed[t])
+        inputs, trail = build_inputs(policy.normalizer.statistics, seen, previous, trail), seen.trail()
+        rates = (actor.drive(w, inputs[:1])[1] + memory[:1] @ w["recurrent"])[0, : memory.shape[1]]
+        outputs, memory = actor.act(w, inputs, memory, seen.elapsed)
         legal = None if step.masks is None else to_tensor(step.masks, policy.device).bool()
         previous = actions.features(distribution.choose(outputs, None, legal))
         leaning = distribution.terms(outputs, th.zeros_like(previous), legal).features
@@ -82,11 +87,8 @@ def episode(model: NeuroFlow, env: gym.Env | VecEnv, seed: int = 0, max_steps: i
     parts = {
         key: to_tensor(np.concatenate([s.parts[key] for s in played]), policy.device) for key in policy.layout.parts
     }
-    unused = to_tensor(policy.state_layout.zeros(len(played)).previous_action, policy.device)
     with th.no_grad():
-        real = build_inputs(
-            policy.normalizer, policy.normalizer.statistics, policy.actor_stepper().extractor, parts, unused
-        )
+        real = see(policy.normalizer, policy.normalizer.statistics, policy.actor_stepper().extractor, parts)
     features, (activity, time_constants, influence) = real.features, _replay(policy, real, played)
     shown = {key: to_numpy(x) for key, x in parts.items() if not policy.layout.parts[key].is_image}
     arrays = {

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 _NOT_SHOWN = {"policy_kwargs", "use_sde", "sde_sample_freq", "use_sde_at_warmup", "optimize_memory_usage"}
-_NETWORK_SETTINGS = ("actor_neurons", "critic_neurons", "sparsity", "cell", "n_critics")
+_NETWORK_SETTINGS = ("sparsity", "cell", "n_critics")
 
 
 def weight_counts(model: NeuroFlow) -> dict[str, tuple[int, int]]:
@@ -31,7 +31,10 @@ def summary(model: NeuroFlow) -> str:
     policy_arguments = model.policy._get_constructor_parameters()
     settings = {name: vars(model)[name] for name in NAMES if name not in _NOT_SHOWN}
     settings["train_freq"] = settings["train_freq"].frequency, settings["train_freq"].unit.value
-    settings["n_steps"] = model.n_steps or default_n_steps(model.policy.actions)
+    settings["n_steps"] = model.n_steps or default_n_steps(model.policy.actions, model.policy.sight)
+    sizes = model.policy.sizes
+    settings |= dict(actor_neurons=sizes.actor_neurons, critic_neurons=sizes.critic_neurons or "none of its own")
+    settings["net_arch"] = dict(pi=sizes.actor_head, qf=sizes.critic_head)
     settings |= {name: policy_arguments[name] for name in _NETWORK_SETTINGS} | model.policy_kwargs
     rows = {
         "policy": type(model.policy).__name__,
@@ -50,7 +53,7 @@ def summary(model: NeuroFlow) -> str:
 def feature_names(policy: MlpLiquidPolicy) -> list[str]:
     """A label for each number that the actor reads of an observation."""
     if policy.actor.features_extractor is not None:
-        return [f"feature[{i}]" for i in range(policy.critic.shapes["features"][1])]
+        return [f"feature[{i}]" for i in range(policy.n_features)]
     names = []
     for key, part in policy.layout.parts.items():
         if part.categories is None:
@@ -66,7 +69,7 @@ def wiring(model: NeuroFlow) -> "Dataset":
     xarray = extras.require("xarray", "plots")
     policy, actor = model.policy, model.policy.actor
     w = {name: to_numpy(weight) for name, weight in policy.actor_stepper().weights().items()}
-    gates = CELLS[actor.cell].gates
+    gates, neurons = CELLS[actor.cell].gates, actor.n_inter + actor.n_command
     arrays = {
         "input_to_inter": (("input", "inter"), w["inter"]),
         "inter_to_command": (("inter", "gate", "command"), w["command"].reshape(actor.n_inter, len(gates), -1)),
@@ -75,11 +78,16 @@ def wiring(model: NeuroFlow) -> "Dataset":
             w["recurrent"].reshape(actor.n_command, len(gates), -1),
         ),
         "inter_to_motor": (("inter", "motor"), w["motor"][: actor.n_inter]),
-        "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter :]),
+        "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter : neurons]),
+        "feature_to_motor": (("feature", "motor"), w["motor"][neurons:]),
     }
     dense = [name for name in w if name.startswith("dense") and not name.endswith("bias")]
     layers = ["motor", *(f"hidden{i}" for i in range(len(dense) - 1)), "output"]
     for name, source, destination in zip(dense, layers, layers[1:], strict=False):
         arrays[f"{source}_to_{destination}"] = (source, destination), w[name]
     inputs = feature_names(policy) + [f"previous action[{i}]" for i in range(policy.actions.n_features)]
-    return xarray.Dataset(arrays, coords={"input": inputs, "gate": list(gates)})
+    inputs += [
+        f"change in {key}[{i}]" for key in policy.normalizer.changing for i in range(policy.normalizer.sizes[key])
+    ]
+    inputs.append("first step")
+    return xarray.Dataset(arrays, coords={"input": inputs, "feature": feature_names(policy), "gate": list(gates)})

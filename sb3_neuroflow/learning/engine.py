@@ -1,5 +1,6 @@
 """Choosing how updates run, and keeping that choice true to the policy and its optimisers as they are now."""
 
+import math
 import warnings
 from collections import OrderedDict
 
@@ -7,20 +8,21 @@ import psutil
 
 from sb3_neuroflow import acceleration
 from sb3_neuroflow.learning.optimizer import OptimizerStep, reconnect, why_only_torch_can_step
+from sb3_neuroflow.learning.plan import Draw
 from sb3_neuroflow.learning.rule import Span
-from sb3_neuroflow.learning.update import Update
+from sb3_neuroflow.learning.update import Rehearsal, Update
 from sb3_neuroflow.networks.network import FEATURE_EXTRACTOR, GPU
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.watch import Watch
 
-_KEPT_RUNNERS = 8  # each holds a tape, and a schedule may ask for ever new batch sizes
+_KEPT_RUNNERS = 16  # each holds a tape, and a schedule may ask for ever new batch sizes
 # Floats that recording an update holds for each row: per input, per neuron, and per unit of a critic's head.
 _FLOATS_PER_INPUT, _FLOATS_PER_NEURON, _FLOATS_PER_UNIT = 16, 24, 16
 
 
-def check_batch_fits(policy: MlpLiquidPolicy, span: Span, batch_size: int) -> None:
+def check_batch_fits(policy: MlpLiquidPolicy, draw: Draw) -> None:
     """Refuse, by an estimate, a batch whose update would exhaust the main memory."""
-    networks, rows = (policy.actor, policy.critic), -(-batch_size // span.steps) * sum(span)
+    networks, rows = (policy.actor, policy.critic), draw.windows * sum(draw.span)
     biases = [
         shape
         for network in networks
@@ -35,8 +37,8 @@ def check_batch_fits(policy: MlpLiquidPolicy, span: Span, batch_size: int) -> No
     needed, available = 4 * floats * rows, psutil.virtual_memory().available
     if needed > available and policy.device.type == "cpu":
         raise ValueError(
-            f"batch_size={batch_size:,} would need about {needed / 1e9:.1f}GB of memory for an update, and only "
-            f"{available / 1e9:.1f}GB is free. Use a batch_size below {batch_size * available // needed:,}."
+            f"This batch_size would need about {needed / 1e9:.1f}GB of memory for an update, and only "
+            f"{available / 1e9:.1f}GB is free. Make it at least {math.ceil(needed / available):,} times smaller."
         )
 
 
@@ -68,7 +70,7 @@ class Engine:
     def __init__(self, policy: MlpLiquidPolicy) -> None:
         self.policy, self._obstacles = policy, _Obstacles()
         self.steps: list[OptimizerStep] = []  # the critic's, the actor's and, if it is learned, the temperature's
-        self._runners: OrderedDict[tuple[Span, int, bool], acceleration.Runner] = OrderedDict()
+        self._runners: OrderedDict[tuple[type, Draw, bool], acceleration.Runner] = OrderedDict()
         self._mode: bool | str = "auto"
         self._watch = Watch([])
 
@@ -96,12 +98,13 @@ class Engine:
             self._obstacles(obstacle)
         self.steps, self._watch = steps, Watch(update.places(), gradients=True)
 
-    def runner(self, span: Span, windows: int, prioritized: bool) -> acceleration.Runner:
-        key = span, windows, prioritized
+    def runner(self, job: type[Update | Rehearsal], draw: Draw, prioritized: bool = False) -> acceleration.Runner:
+        key = job, draw, prioritized
         if key not in self._runners:
-            check_batch_fits(self.policy, span, windows * span.steps)
-            update = Update(self.policy, self.steps, span)
-            self._runners[key] = acceleration.Runner(update, bool(self._mode), self._obstacles)
+            check_batch_fits(self.policy, draw)
+            self._runners[key] = acceleration.Runner(
+                job(self.policy, self.steps, draw.span), bool(self._mode), self._obstacles
+            )
             if len(self._runners) > _KEPT_RUNNERS:
                 self._runners.popitem(last=False)
         self._runners.move_to_end(key)

@@ -1,6 +1,7 @@
 """Trains a policy from a buffer: reads the schedules, keeps the statistics, samples windows and runs updates."""
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -11,7 +12,9 @@ from sb3_neuroflow import acceleration
 from sb3_neuroflow.learning import refresh, rule
 from sb3_neuroflow.learning.engine import Engine, check_batch_fits
 from sb3_neuroflow.learning.multiplier import Multiplier
-from sb3_neuroflow.learning.update import METRICS
+from sb3_neuroflow.learning.plan import Draw, Plan, make_plan
+from sb3_neuroflow.learning.update import METRICS, Rehearsal, Update, predicting_weights
+from sb3_neuroflow.networks.inputs import Sight
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
 from sb3_neuroflow.replay.priorities import Priorities
@@ -41,7 +44,7 @@ class Learner:
     def __init__(self, policy: MlpLiquidPolicy, settings: Settings) -> None:
         self.policy, self.engine = policy, Engine(policy)
         self._priorities: Priorities | None = None
-        self._ent_coef = settings.ent_coef
+        self._ent_coef, self._prediction_loss = settings.ent_coef, 0.0
         first_rate = value_at(settings.learning_rate, 1.0)
         policy.make_optimizers(first_rate)
         # Our own rates as we last set them, and the groups that we set them in.
@@ -51,9 +54,15 @@ class Learner:
         """Give the optimisers the model's rates again, whatever they hold."""
         self._rates = [(math.nan, {})] * len(_RATES)
 
-    def _span(self, settings: Settings) -> rule.Span:
-        n_steps = settings.n_steps or rule.default_n_steps(self.policy.actions)
-        return rule.Span(settings.burn_in, settings.sequence_length, n_steps)
+    def _plan(self, settings: Settings, batch_size: int) -> Plan:
+        return make_plan(
+            self.policy.actions,
+            self.policy.sight,
+            settings.sequence_length,
+            settings.burn_in,
+            settings.n_steps,
+            batch_size,
+        )
 
     def _entropy_target(self, settings: Settings) -> float:
         return rule.entropy_target(self.policy.actions, self.policy.distribution, settings.target_entropy)
@@ -61,7 +70,9 @@ class Learner:
     def check(self, settings: Settings) -> None:
         """Refuse settings that do not suit this policy."""
         self._entropy_target(settings)
-        check_batch_fits(self.policy, self._span(settings), settings.batch_size)
+        plan = self._plan(settings, settings.batch_size)
+        for draw in {plan.values, *filter(None, plan.memory)}:
+            check_batch_fits(self.policy, draw)
 
     def prepare(self, settings: Settings, run: Run) -> None:
         """Bring the optimisers and the engine up to date. At a run's start, this finds faults before any step does."""
@@ -130,15 +141,15 @@ class Learner:
         :param guard: is entered around each stretch of work that must not be left half done
         """
         self.prepare(settings, run)
-        span = self._span(settings)
-        count = -(-batch_size // span.steps)
+        plan, buffer.sequences.fast = self._plan(settings, batch_size), bool(settings.compile)
+        span, count, _ = plan.values
         # Sampling costs much the same for one batch as for a dozen small ones.
         together = max(BYTES_SAMPLED_TOGETHER // (count * sum(span) * buffer.sequences.steps.row_bytes), 1)
         totals = np.zeros(len(METRICS))
         for done in range(0, updates, together):
             with guard:
                 try:
-                    totals += self._update(settings, buffer, run, span, count, min(together, updates - done))
+                    totals += self._update(settings, buffer, run, plan, min(together, updates - done))
                 finally:
                     self.policy.accept_actor()
         return self._report(settings, totals / updates)
@@ -157,28 +168,56 @@ class Learner:
 
     def _numbers(self, settings: Settings, run: Run) -> np.ndarray:
         tau = settings.tau * (run.updates % settings.target_update_interval == 0)
-        knobs = rule.knobs(settings.gamma, tau, self._entropy_target(settings), run.updates, run.multiplier.value)
+        knobs = rule.knobs(
+            settings.gamma,
+            tau,
+            self._entropy_target(settings),
+            settings.learns_temperature,
+            run.updates,
+            run.multiplier.value,
+        )
         adam = [number for step in self.engine.steps for number in step.begin()]
         return np.array([*knobs, min(settings.max_grad_norm or math.inf, 1e30), *adam], np.float32)
 
+    def _windows(
+        self, buffer: SequenceReplayBuffer, starts: np.ndarray, span: rule.Span
+    ) -> tuple[list[np.ndarray], Walk]:
+        """Windows as a job takes them, and where the rows that follow the burn-in are stored."""
+        changing = self.policy.normalizer.changing
+        windows, walk = buffer.windows(starts, sum(span), changing)
+        return windows.flat(self.policy.layout.parts, changing), Walk(*(x[span.burn_in :] for x in walk))
+
+    def _rehearse(self, buffer: SequenceReplayBuffer, run: Run, draw: Draw | None) -> Sequence[np.ndarray]:
+        """The gradients of the memory's loss; zeros at an update that draws no windows for it."""
+        if draw is None:
+            return [np.broadcast_to(np.float32(0), x.shape) for x in predicting_weights(self.policy)]
+        starts = run.rng.integers(buffer.sequences.count, size=draw.windows)
+        if draw.from_episode_starts:
+            starts = buffer.sequences.onto_episode_starts(starts, draw.span.steps)
+        arrays, walk = self._windows(buffer, starts, draw.span)
+        loss, memories, *gradients = self.engine.runner(Rehearsal, draw).engine(arrays)(*arrays)
+        self._prediction_loss = float(loss)
+        if math.isfinite(self._prediction_loss):  # or the update is about to fail, and the buffer must stay whole
+            buffer.write_memories(walk, memories)
+        return gradients
+
     def _update(
-        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, span: rule.Span, count: int, updates: int
+        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, plan: Plan, updates: int
     ) -> np.ndarray:
-        """Make ``updates`` updates of ``count`` windows each. Returns the sum of their metrics."""
-        policy, runner = self.policy, self.engine.runner(span, count, settings.prioritized_replay)
+        """Returns the sum of the updates' metrics."""
+        policy, (span, count, _) = self.policy, plan.values
+        runner = self.engine.runner(Update, plan.values, settings.prioritized_replay)
         starts, importance = self._starts(settings, buffer, run, updates * count)
-        windows, walk = buffer.windows(starts, sum(span))
-        noise = updates, (span.steps + span.n_steps) * count, policy.distribution.n_noise
-        normal = run.rng.standard_normal(noise, np.float32)
-        memories = np.empty((span.steps, *windows.memories.shape[1:]), np.float32)
-        arrays, errors, totals = (
-            windows.flat(policy.layout.parts),
-            np.empty(len(starts), np.float32),
-            np.zeros(len(METRICS)),
-        )
+        arrays, walk = self._windows(buffer, starts, span)
+        rows = (span.steps + (1 if rule.bootstraps_once(policy.actions, span) else span.n_steps)) * count
+        normal = run.rng.standard_normal((updates, rows, policy.distribution.n_noise), np.float32)
+        memories = np.empty((span.steps, len(starts), sum(buffer.state_widths)), np.float32)
+        errors, totals = np.empty(len(starts), np.float32), np.zeros(len(METRICS))
         for i in range(updates):
             batch = slice(i * count, (i + 1) * count)
-            inputs = [self._numbers(settings, run), normal[i], importance[batch], *[x[:, batch] for x in arrays]]
+            gradients = self._rehearse(buffer, run, plan.memory[run.updates % len(plan.memory)])
+            inputs = [self._numbers(settings, run), normal[i], importance[batch], *gradients]
+            inputs += [x[:, batch] for x in arrays]
             if i == 0:
                 update = runner.engine(inputs)
             metrics, memories[:, batch], *extra = update(*inputs)
@@ -191,7 +230,7 @@ class Learner:
             if extra:
                 errors[batch] = extra[0]
             run.updates += 1
-        buffer.write_memories(Walk(walk.rows[span.burn_in :], walk.is_end[span.burn_in :]), memories)
+        buffer.write_memories(walk, memories)
         if self._priorities is not None:
             self._priorities.update(starts, errors)
         return totals
@@ -200,6 +239,8 @@ class Learner:
         report = dict(zip(METRICS, means.tolist(), strict=True))
         for name, step in zip(_RATES[:2], self.engine.steps, strict=False):
             report[name] = float(step.optimizer.param_groups[0]["lr"])
+        if self.policy.sight is not Sight.EXTRACTED:
+            report["prediction_loss"] = self._prediction_loss
         if not settings.learns_temperature:
             del report["ent_coef_loss"]
             report["ent_coef"] = float(settings.ent_coef)

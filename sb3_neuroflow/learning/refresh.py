@@ -6,7 +6,6 @@ import torch as th
 from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
-from sb3_neuroflow.networks.state import State
 from sb3_neuroflow.networks.unrolled import Unrolled
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
 from sb3_neuroflow.replay.sequences import Walk
@@ -17,7 +16,7 @@ _STEPS_PER_PASS = 64
 
 
 def _rows_per_pass(policy: MlpLiquidPolicy) -> int:
-    return max(_VALUES_PER_PASS // (sum(policy.normalizer.sizes.values()) + 8 * policy.state_layout.critic), 1)
+    return max(_VALUES_PER_PASS // (sum(policy.normalizer.sizes.values()) + 8 * sum(policy.state_layout)), 1)
 
 
 def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temperature_has_units: bool) -> list[float]:
@@ -26,12 +25,13 @@ def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temper
     Returns the factor by which each signal's values changed in the critics' own units.
     """
     rows, size = buffer.sequences.latest(buffer.unfitted), _rows_per_pass(policy)
-    buffer.unfitted, signals = 0, []
-    for start in range(0, len(rows), size):
-        parts, chunk = buffer.raw_steps(rows[start : start + size], policy.normalizer.standardized)
-        policy.normalizer.fit(parts)
-        signals.append(chunk)
-    factors = policy.units.fit(np.concatenate(signals), temperature_has_units)
+    buffer.unfitted, normalizer = 0, policy.normalizer
+    for chunk in np.array_split(rows, -(-len(rows) // size)):
+        earlier = buffer.sequences.earlier(chunk)
+        after, before = (buffer.raw_parts(x[earlier != chunk], normalizer.changing) for x in (chunk, earlier))
+        changes = {key: np.subtract(after[key], before[key], dtype=np.float64) for key in after}
+        normalizer.fit(buffer.raw_parts(chunk, normalizer.standardized), changes)
+    factors = policy.units.fit(*buffer.outcomes(rows), temperature_has_units)
     for critic in (policy.critic, policy.critic_target):
         critic.scale_outputs(factors.repeat_interleave(policy.n_critics))
     return factors.tolist()
@@ -42,17 +42,12 @@ def replay_memories(
     policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, starts: np.ndarray, length: int, scan: Scan
 ) -> tuple[np.ndarray, Walk]:
     """Both networks' memories after each row of the windows at ``starts``, (length, windows, width)."""
-    (arrays, walk), keys = buffer.windows(starts, length), policy.layout.parts
-    windows = Windows.from_flat([to_tensor(x, policy.device) for x in arrays.flat(keys)], keys)
-    features = policy.actions.features(windows.actions)
-    batch = Unrolled(policy.normalizer, windows.observations, features[:-1], windows.has_past, scan)
-    first = policy.state_layout.from_memories(windows.memories[0], features[0])
-    actor, critic = (
-        batch.run(network, network.weights(), batch.inputs(network.features_extractor).sensory, command)[1]
-        for network, command in ((policy.actor, first.actor), (policy.critic, first.critic))
-    )
-    after = State(actor, features[1:].flatten(0, 1), critic)
-    return to_numpy(after.memories()).reshape(length, len(starts), -1), walk
+    keys = policy.layout.parts, policy.normalizer.changing
+    arrays, walk = buffer.windows(starts, length, keys[1])
+    windows = Windows.from_flat([to_tensor(x, policy.device) for x in arrays.flat(*keys)], *keys)
+    batch, _ = Unrolled.of(policy, windows, scan)
+    after = [batch.run(n, n.weights(), first, n.features_extractor)[1] for n, first in policy.rememberers(batch.first)]
+    return to_numpy(th.cat(after, 1)).reshape(length, len(starts), -1), walk
 
 
 def compute_stale_memories(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, scan: Scan) -> None:

@@ -1,4 +1,7 @@
-"""The whole learning rule: Soft Actor-Critic over windows of experience. Start at ``evaluate``, at the end.
+"""The whole learning rule: Soft Actor-Critic over windows of experience.
+
+``evaluate``, at the end, gives the losses of the critic, the actor and the temperature. ``memory_loss`` gives that of
+the memory, on windows of its own.
 
 Shapes: T steps take a loss, n more follow them for the targets, B windows, K critics, S signals.
 A signal is a quantity to maximise: the reward and, under a cost limit, the negated cost.
@@ -10,19 +13,24 @@ from typing import Generic, NamedTuple, TypeVar
 import torch as th
 from torch import Tensor
 
+from sb3_neuroflow.arrays import CLIP
+from sb3_neuroflow.learning.recall import Recalled, last_reached, recall
+from sb3_neuroflow.networks.inputs import Sight
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
-from sb3_neuroflow.networks.state import State
+from sb3_neuroflow.networks.units import INITIAL_TEMPERATURE, VALUE_SCALE, Units
 from sb3_neuroflow.networks.unrolled import Unrolled
 from sb3_neuroflow.replay.windows import Windows
-from sb3_neuroflow.spaces.actions import Actions, Distribution
+from sb3_neuroflow.spaces.actions import Actions, Distribution, PolicyTerms
 from sb3_neuroflow.spaces.continuous import ContinuousActions
 from sb3_neuroflow.spaces.discrete import DiscreteActions
 
 Number = TypeVar("Number", float, Tensor)
 
-DISCRETE_ENTROPY_SHARE = 0.3  # of the largest entropy, as the default target
-LOG_TEMPERATURE_RANGE = (-20.0, 3.0)  # keeps a target that cannot be met from driving the temperature away for good
+DISCRETE_ENTROPY_SHARE = 0.15  # of the largest entropy, as the default target
+BOX_ENTROPY = -0.5  # for each entry, as the default target
+IMITATION_WEIGHT = 0.1  # against the memory's other losses
+LOG_TEMPERATURE_RANGE = (-14.0, 3.0)  # keeps a target that cannot be met from driving the temperature away for good
 LONGEST_AVERAGE = 2000  # updates over which the predicting actor is averaged
 AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
 
@@ -42,6 +50,7 @@ class Knobs(NamedTuple, Generic[Number]):
     tau: Number  # how far the target critics move towards the critics after this update
     averaging: Number  # the same for the predicting actor
     target_entropy: Number
+    learned: Number  # 1 if the temperature is learned, and 0 if the user has fixed it
     reward_weight: Number  # in the actor's objective
     cost_weight: Number
 
@@ -54,6 +63,8 @@ class Estimates(NamedTuple):
     traces: Tensor | None  # the policy's probability of the stored action, (T + n, B)
     entropy: Tensor  # of the policy, (T + n, B)
     target_share: Tensor | float  # of the entropy target, given the legal actions, (T, B)
+    imitation_errors: Tensor | None = None  # if given, the actor learns from these and not from q_policy, (T, B)
+    outlook_errors: Tensor | None = None  # the critics' squared error in foreseeing what the action leads to, (T, B)
 
 
 class Outcomes(NamedTuple):
@@ -74,14 +85,18 @@ class Losses(NamedTuple):
     weights: Tensor  # (T, B)
 
 
-def default_n_steps(actions: Actions) -> int:
-    return 6 if isinstance(actions, DiscreteActions) else 1
+def default_n_steps(actions: Actions, sight: Sight) -> int:
+    if not isinstance(actions, DiscreteActions):
+        return 3
+    return 2 if sight is Sight.SYMBOLS else 4
 
 
 def entropy_target(actions: Actions, distribution: Distribution, requested: float | str) -> float:
     lowest, highest = distribution.entropy_range
     if requested == "auto":
-        return -actions.n_free if isinstance(actions, ContinuousActions) else DISCRETE_ENTROPY_SHARE * highest
+        return (
+            BOX_ENTROPY * actions.n_free if isinstance(actions, ContinuousActions) else DISCRETE_ENTROPY_SHARE * highest
+        )
     if not lowest <= float(requested) <= highest:
         raise ValueError(
             f"target_entropy={requested} cannot be reached: the entropy of {actions.space} lies between {lowest:g} "
@@ -90,16 +105,32 @@ def entropy_target(actions: Actions, distribution: Distribution, requested: floa
     return float(requested)
 
 
-def knobs(gamma: float, tau: float, target_entropy: float, updates: int, multiplier: float) -> Knobs[float]:
+def knobs(
+    gamma: float, tau: float, target_entropy: float, learned: bool, updates: int, multiplier: float
+) -> Knobs[float]:
     """The actor maximises (Q_reward + multiplier Q_cost) / (1 + multiplier)."""
     averaging = 1 / min(1 + AVERAGED_SHARE * updates, LONGEST_AVERAGE)
-    return Knobs(gamma, tau, averaging, target_entropy, 1 / (1 + multiplier), multiplier / (1 + multiplier))
+    return Knobs(gamma, tau, averaging, target_entropy, learned, 1 / (1 + multiplier), multiplier / (1 + multiplier))
 
 
-def pool_critics(actions: Actions, q: Tensor) -> Tensor:
-    """One value from the K critics, which are the second axis."""
-    # For discrete actions, the minimum leaves those that are rarely tried undervalued for good.
-    return q.mean(1) if isinstance(actions, DiscreteActions) else q.amin(1)
+def pool_critics(actions: Actions, q: Tensor, pessimism: Tensor) -> Tensor:
+    """One value from the K critics, which are the second axis: between their mean and their minimum.
+
+    Where staying alive pays, the minimum guards against overrating a Box action that leads to a fall. Elsewhere it only
+    makes the policy timid. For discrete actions, it leaves those that are rarely tried undervalued for good.
+    """
+    return q.mean(1) if isinstance(actions, DiscreteActions) else th.lerp(q.mean(1), q.amin(1), pessimism)
+
+
+def entropy_bonus(actions: Actions, entropy: Tensor, temperature: Tensor, learned: Tensor) -> Tensor:
+    """What the critics count as a reward for entropy. With a fixed temperature that is temperature * H, as in SAC.
+
+    A learned temperature only enforces a target, and grows without bound if that cannot be met. So then the bonus is
+    bounded and has a mean of zero, which leaves values within what the rewards allow. For discrete actions it is
+    dropped, since it drowns the small differences between them.
+    """
+    most = 0.0 if isinstance(actions, DiscreteActions) else INITIAL_TEMPERATURE / VALUE_SCALE
+    return th.lerp(temperature * entropy, temperature.clamp(max=most) * (entropy - entropy.mean()), learned)
 
 
 def traces(actions: Actions, probabilities: Tensor, taken: Tensor) -> Tensor | None:
@@ -132,10 +163,9 @@ def n_step_targets(
     return targets
 
 
-def critic_targets(estimates: Estimates, outcomes: Outcomes, temperature: Tensor, n: int) -> Tensor:
+def critic_targets(estimates: Estimates, outcomes: Outcomes, bonus: Tensor, n: int) -> Tensor:
     """(S, T, B). Only the reward, which is the first signal, earns the entropy bonus."""
-    bonus = th.nn.functional.pad((temperature * estimates.entropy)[None], (0, 0, 0, 0, 0, len(outcomes.signals) - 1))
-    values = estimates.q_policy + bonus
+    values = estimates.q_policy + th.nn.functional.pad(bonus[None], (0, 0, 0, 0, 0, len(outcomes.signals) - 1))
     values_tp1, traces_tp1 = values[:, 1:], outcomes.is_step[1:]
     if outcomes.is_known is not None:  # the value of the step before stands in for an unknown one
         values_tp1 = th.where(outcomes.is_known[1:], values_tp1, values[:, :-1])
@@ -161,25 +191,49 @@ def actor_loss(q_policy: Tensor, entropy: Tensor, temperature: Tensor, mix: Tens
     return (th.addcmul((q_policy * mix).sum(0), temperature, entropy) * -weights).sum()
 
 
+def imitation_errors(
+    actions: DiscreteActions, log_p: Tensor, advantages: Tensor, masks: Tensor | None, temperature: Tensor
+) -> Tensor:
+    """-sum over a of softmax(Q / temperature)(a) log pi(a), for each row, summed over the branches.
+
+    It is least for the same policy as ``actor_loss``. But its gradient does not vanish where the policy is sure of a
+    wrong answer, which with symbols and many choices is most of the time. With readings it follows noise in Q.
+    """
+    goal = (actions.legal(advantages, masks) / temperature.clamp(min=1e-8)).softmax(-1)
+    return -(actions.by_feature(goal) * log_p).sum(-1)
+
+
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target: Tensor | float, weights: Tensor) -> Tensor:
     """log(temperature) (H - target): the temperature falls while the entropy is above its target."""
     return (log_temperature * ((entropy.detach() - target) * weights).sum()).sum()
 
 
 def losses(
-    estimates: Estimates, outcomes: Outcomes, log_temperature: Tensor, target_entropy: Tensor, mix: Tensor
+    estimates: Estimates,
+    outcomes: Outcomes,
+    log_temperature: Tensor,
+    bonus: Tensor,
+    target_entropy: Tensor,
+    mix: Tensor,
 ) -> Losses:
-    """All three losses. Each has gradients for its own parameters only, so their sum can be differentiated."""
+    """All three losses. Each reaches its own heads only, so their sum can be differentiated."""
     steps = estimates.q_taken.shape[2]
     n = len(outcomes.is_step) - steps
     with th.no_grad():
         temperature = log_temperature.exp()
-        targets = critic_targets(estimates, outcomes, temperature, n)
+        targets = critic_targets(estimates, outcomes, bonus, n)
         weights = loss_weights(outcomes.is_step[:steps], outcomes.importance)
     td_errors, entropy = estimates.q_taken - targets[:, None], estimates.entropy[:steps]
+    critic = critic_loss(td_errors, weights)
+    if estimates.outlook_errors is not None:
+        critic = critic + (estimates.outlook_errors * weights).sum()
+    if estimates.imitation_errors is None:
+        actor = actor_loss(estimates.q_policy[:, :steps], entropy, temperature, mix, weights)
+    else:
+        actor = IMITATION_WEIGHT * (estimates.imitation_errors * weights).sum()
     return Losses(
-        critic_loss(td_errors, weights),
-        actor_loss(estimates.q_policy[:, :steps], entropy, temperature, mix, weights),
+        critic,
+        actor,
         temperature_loss(log_temperature, entropy, target_entropy * estimates.target_share, weights),
         td_errors.detach(),
         weights,
@@ -192,53 +246,126 @@ def window_errors(td_errors: Tensor, is_step: Tensor) -> Tensor:
     return 0.9 * errors.amax(0) + 0.1 * errors.sum(0) / is_step.sum(0).clamp(min=1)
 
 
+def consequences(policy: MlpLiquidPolicy, windows: Windows[Tensor], batch: Unrolled, span: Span) -> Tensor:
+    """What each of the T steps led to, (T * B, foreseen), with a typical size of 1.
+
+    That is the next observation, or its change where that is an input; then the signals; then 1 for a terminal state.
+    """
+    normalizer, start, width = policy.normalizer, span.burn_in, batch.width
+    following = batch.inputs(None)[width : (span.steps + 1) * width]
+    parts = following.split([*normalizer.sizes.values(), policy.actions.n_features, normalizer.n_changing, 1], 1)
+    steady = [
+        x.clamp(-CLIP, CLIP) for key, x in zip(normalizer.sizes, parts, strict=False) if key not in normalizer.changing
+    ]
+    signals = VALUE_SCALE * policy.units.scaled(windows.signals[start:][: span.steps])
+    terminal = 1 - windows.survives[start:][: span.steps, :, None]
+    return th.cat((parts[-2], *steady, signals.flatten(0, 1), terminal.flatten(0, 1)), 1)
+
+
+def prediction_errors(predicted: Tensor, actual: Tensor, outcomes: int) -> Tensor:
+    """Half the squared error of each row. The observation counts as much as one of the ``outcomes`` that end it."""
+    entries = actual.shape[-1] - outcomes
+    weights = th.cat((actual.new_full((entries,), 0.5 / entries), actual.new_full((outcomes,), 0.5)))
+    return ((predicted - actual).square() * weights).sum(-1)
+
+
+def memory_loss(policy: MlpLiquidPolicy, windows: Windows[Tensor], span: Span, scan: Scan) -> tuple[Tensor, Tensor]:
+    """How badly the memories foresee what each step leads to, and the memories after each step.
+
+    A memory that can predict the next observation and reward holds all that values depend on. With real-valued readings
+    this is all that it learns from, since the gradients of values, whose targets keep moving, only disturb it. The next
+    symbol is often pure chance, and teaches little, so with symbols it learns from the critic and the actor too.
+    """
+    (batch, taken), rows = Unrolled.of(policy, windows, scan, span.burn_in), span.steps * windows.is_step.shape[1]
+    actual, errors, memories = consequences(policy, windows, batch, span), [], []
+    for network, first in policy.rememberers(batch.first):
+        w = network.weights()
+        inter, command = (x[:rows] for x in batch.run(network, w, first, None))
+        errors.append(
+            prediction_errors(network.foresee(w, inter, command, taken[:rows]), actual, policy.units.signals + 1)
+        )
+        memories.append(command.detach())
+    weights = loss_weights(windows.is_step[span.burn_in :][: span.steps], None).flatten()
+    return (sum(errors) * weights).sum(), th.cat(memories, 1).view(span.steps, batch.width, -1)
+
+
+def bootstraps_once(actions: Actions, span: Span) -> bool:
+    """A lone step with a plain n-step return needs the value of only one later row."""
+    return span.steps == 1 and not isinstance(actions, DiscreteActions)
+
+
 def estimate(
-    policy: MlpLiquidPolicy, windows: Windows[Tensor], batch: Unrolled, span: Span, features: Tensor, normal: Tensor
+    policy: MlpLiquidPolicy,
+    windows: Windows[Tensor],
+    batch: Unrolled,
+    span: Span,
+    taken: Tensor,
+    normal: Tensor,
+    mix: Tensor,
 ) -> tuple[Estimates, Tensor]:
     """What the networks make of the windows, and their memories after each step that takes a loss.
 
-    The target heads read the critic's own memory, and the actor learns from them.
+    The target heads read the same memory as the critic's, and the actor learns from them.
 
-    :param features: of the windows' actions
+    :param taken: the features of the windows' actions
     """
     actions, actor, critic, target = policy.actions, policy.actor, policy.critic, policy.critic_target
-    width, first = windows.is_step.shape[1], policy.state_layout.from_memories(windows.memories[0], features[0])
-    rows, by_critic = span.steps * width, (policy.units.signals, policy.n_critics, -1, width)
+    width, rows, units = batch.width, span.steps * batch.width, policy.units
+    w_actor, w_critic, w_target = actor.weights(), critic.weights(), target.unpack(target.flat)  # its heads are dense
+    recalled = recall(policy, batch, w_actor, w_critic)
+    present, later = recalled.map(lambda x: x[:rows]), recalled.map(lambda x: x.detach()[rows:])
     masks = None if windows.masks is None else windows.masks[span.burn_in :].flatten(0, 1)
-    taken = features[span.burn_in + 1 :].flatten(0, 1)
 
-    w, sensory = actor.weights(), batch.inputs(actor.features_extractor).sensory
-    # A shared extractor learns from the critic alone.
-    inter, actor_memory = batch.run(
-        actor, w, sensory.detach() if policy.share_features_extractor else sensory, first.actor
-    )
-    terms = policy.distribution.terms(actor.read_out(w, inter, actor_memory), normal, masks)
+    def by_critic(q: Tensor) -> Tensor:
+        return q.view(units.signals, policy.n_critics, -1, width)
 
-    w, seen = critic.weights(), batch.features(critic.features_extractor)
-    _, memory = batch.run(critic, w, batch.inputs(critic.features_extractor).sensory, first.critic)
-    q_taken = critic.q_values(w, critic.assess(w, memory[:rows], seen[:rows]), taken[:rows])
+    def act(x: Recalled, part: slice) -> PolicyTerms:
+        outputs = actor.read_out(w_actor, x.inter, x.command, x.features)
+        return policy.distribution.terms(outputs, normal[part], None if masks is None else masks[part])
 
-    w = target.unpack(target.flat)  # only its heads are used, and those are dense
-    q_policy = target.q_values(w, target.assess(w, memory.detach(), seen.detach()), terms.features)
+    def value(x: Recalled, action: Tensor) -> Tensor:
+        assessed = target.assess(w_target, x.critic_command.detach(), x.critic_features.detach())
+        return pool_critics(actions, by_critic(target.q_values(w_target, assessed, action)[0]), units.pessimism)
 
-    followed, share = traces(actions, terms.features.detach(), taken) if span.n_steps > 1 else None, terms.target_share
+    now, imitation, outlook = act(present, slice(rows)), None, None
+    if policy.sight is Sight.SYMBOLS and isinstance(actions, DiscreteActions) and now.log_probabilities is not None:
+        # Q is linear in each branch's probabilities, so its gradient by them holds each choice's advantage.
+        q_now = value(present, chances := now.features.detach().requires_grad_())
+        (advantages,), q_now = th.autograd.grad((q_now * mix).sum(), chances), q_now.detach()
+        legal, temperature = None if masks is None else masks[:rows], units.log_temperature.detach().exp()
+        imitation = imitation_errors(actions, now.log_probabilities, advantages, legal, temperature).view(-1, width)
+    else:
+        q_now = value(present, now.features)
+    with th.no_grad():
+        if bootstraps_once(actions, span):
+            later = later.map(lambda x: last_reached(x, windows.is_step[span.burn_in + 1 :]))
+        then = act(later, slice(rows, None))
+        q_then = value(later, then.features)
+        followed = traces(actions, th.cat((now.features, then.features)), taken) if span.n_steps > 1 else None
+
+    q_taken, hidden = critic.q_values(w_critic, critic.assess(w_critic, *present[3:]), taken[:rows])
+    if "outlook" in w_critic:  # foreseeing the next step teaches the heads what an action does, long before values can
+        actual = consequences(policy, windows, batch, span)
+        outlook = prediction_errors(hidden @ w_critic["outlook"], actual, units.signals + 1).sum(0).view(-1, width)
     estimates = Estimates(
-        q_taken=q_taken.view(by_critic),
-        q_policy=pool_critics(actions, q_policy.view(by_critic)),
+        q_taken=by_critic(q_taken),
+        q_policy=th.cat((q_now, q_then.expand(-1, span.n_steps, -1)), 1),
         traces=None if followed is None else followed.view(-1, width),
-        entropy=terms.entropy.view(-1, width),
-        target_share=share[:rows].view(-1, width) if isinstance(share, Tensor) else share,
+        entropy=th.cat((now.entropy.view(-1, width), then.entropy.view(-1, width).expand(span.n_steps, -1))),
+        target_share=now.target_share.view(-1, width) if isinstance(now.target_share, Tensor) else now.target_share,
+        imitation_errors=imitation,
+        outlook_errors=outlook,
     )
-    after = State(actor_memory.detach()[:rows], taken[:rows], memory.detach()[:rows])
-    return estimates, after.memories().view(span.steps, width, -1)
+    memories = (present.command, present.critic_command)[: 1 + bool(critic.n_command)]
+    return estimates, th.cat(memories, 1).detach().view(span.steps, width, -1)
 
 
 def read_outcomes(
-    windows: Windows[Tensor], span: Span, scale: Tensor, discount: Tensor, importance: Tensor | None
+    windows: Windows[Tensor], span: Span, units: Units, discount: Tensor, importance: Tensor | None
 ) -> Outcomes:
     start = span.burn_in
     return Outcomes(
-        signals=(windows.signals[start:] / scale).permute(2, 0, 1),
+        signals=units.scaled(windows.signals[start:]).permute(2, 0, 1),
         discounts=windows.survives[start:-1] * discount,
         is_step=windows.is_step[start:],
         is_known=None if windows.masks is None else windows.masks[start:].any(-1),
@@ -260,10 +387,11 @@ def evaluate(
     :param normal: the only randomness, for the policy's actions
     :param importance: each window's weight under prioritised replay
     """
-    units, features = policy.units, policy.actions.features(windows.actions)
-    batch = Unrolled(policy.normalizer, windows.observations, features[:-1], windows.has_past, scan, span.burn_in)
-    estimates, memories = estimate(policy, windows, batch, span, features, normal)
-    discount = knobs.gamma if batch.elapsed is None else knobs.gamma ** batch.elapsed[span.burn_in + 1 :]
-    outcomes = read_outcomes(windows, span, units.scale, discount, importance)
+    units, (batch, taken) = policy.units, Unrolled.of(policy, windows, scan, span.burn_in)
     mix = th.stack((knobs.reward_weight, knobs.cost_weight)[: units.signals]).view(-1, 1, 1)
-    return losses(estimates, outcomes, units.log_temperature, knobs.target_entropy, mix), estimates, memories
+    estimates, memories = estimate(policy, windows, batch, span, taken, normal, mix)
+    discount = knobs.gamma if batch.elapsed is None else knobs.gamma ** batch.elapsed[span.burn_in + 1 :]
+    outcomes = read_outcomes(windows, span, units, discount, importance)
+    with th.no_grad():
+        bonus = entropy_bonus(policy.actions, estimates.entropy, units.log_temperature.exp(), knobs.learned)
+    return losses(estimates, outcomes, units.log_temperature, bonus, knobs.target_entropy, mix), estimates, memories

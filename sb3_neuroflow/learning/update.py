@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.optimizer import N_NUMBERS, OptimizerStep, follow
+from sb3_neuroflow.networks.inputs import Sight
 from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
@@ -26,7 +27,7 @@ METRICS = (
 )
 
 
-class Update:
+class _Job:
     """:param steps: for the critic, the actor and, if it is learned, the temperature"""
 
     def __init__(self, policy: MlpLiquidPolicy, steps: Sequence[OptimizerStep], span: rule.Span) -> None:
@@ -42,21 +43,44 @@ class Update:
         obstacles = why_not_recordable(policy.actor, policy.critic), hooked, *(step.obstacle for step in self.steps)
         return next(filter(None, obstacles), None)
 
+    def _windows(self, arrays: Sequence[Tensor]) -> Windows[Tensor]:
+        return Windows.from_flat(arrays, self.policy.layout.parts, self.policy.normalizer.changing)
+
+
+def predicting_weights(policy: MlpLiquidPolicy) -> list[Tensor]:
+    """The parameters that the memory's loss trains."""
+    networks = () if policy.sight is Sight.EXTRACTED else (policy.actor, policy.critic)
+    return [network.flat for network in networks if network.n_command and network.flat.requires_grad]
+
+
+class Rehearsal(_Job):
+    """The memory's part of an update. It has windows of its own, and hands its gradients on to the ``Update``."""
+
+    def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns the loss, the fresh memories, and the gradient of each of the ``predicting_weights``."""
+        with th.enable_grad():
+            loss, memories = rule.memory_loss(self.policy, self._windows(inputs), self.span, scan)
+            weights = predicting_weights(self.policy)
+            return [loss.detach(), memories, *(th.autograd.grad(loss, weights) if weights else ())]
+
+
+class Update(_Job):
     def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the ``METRICS``, the fresh memories and, under prioritised replay, each window's error.
 
         The inputs are the numbers (the rule's ``Knobs``, the largest gradient norm, then what each step's ``begin``
-        returned), the policy's noise, each window's importance (empty under uniform replay), and the windows.
+        returned), the policy's noise, each window's importance (empty under uniform replay), a
+        ``Rehearsal``'s gradients, and the windows.
         """
-        numbers, normal, importance, *flat_windows = inputs
+        numbers, normal, importance, *rest = inputs
         policy, values, n_knobs = self.policy, numbers.unbind(), len(rule.Knobs._fields)
-        knobs, windows = rule.Knobs(*values[:n_knobs]), Windows.from_flat(flat_windows, policy.layout.parts)
+        rehearsed = dict(zip(predicting_weights(policy), rest, strict=False))
+        knobs, windows = rule.Knobs(*values[:n_knobs]), self._windows(rest[len(rehearsed) :])
         with th.enable_grad():
             weighted = importance if len(importance) else None
             losses, estimates, memories = rule.evaluate(policy, windows, self.span, knobs, normal, weighted, scan)
-            norm = self._descend(
-                losses.critic + losses.actor + losses.temperature, values[n_knobs], values[n_knobs + 1 :]
-            )
+            loss = losses.critic + losses.actor + losses.temperature
+            norm = self._descend(loss, rehearsed, values[n_knobs], values[n_knobs + 1 :])
         with th.no_grad():
             follow(policy.critic_target, policy.critic, knobs.tau)
             follow(policy.averaged_actor, policy.actor, knobs.averaging)
@@ -64,11 +88,13 @@ class Update:
             errors = [rule.window_errors(losses.td_errors, is_step)] if len(importance) else []
             return [self._metrics(estimates, losses, knobs.target_entropy, norm), memories, *errors]
 
-    def _descend(self, loss: Tensor, max_norm: Tensor, numbers: Sequence[Tensor]) -> Tensor:
+    def _descend(
+        self, loss: Tensor, rehearsed: dict[Tensor, Tensor], max_norm: Tensor, numbers: Sequence[Tensor]
+    ) -> Tensor:
         """Step every optimiser. Returns the sum of their gradients' norms."""
         parameters, norm = [parameter for step in self.steps for parameter in step.trainable], th.zeros_like(max_norm)
         for parameter in parameters:
-            parameter.grad = None
+            parameter.grad = rehearsed.get(parameter)
         if parameters:
             loss.backward(inputs=parameters)
         with th.no_grad():

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 
+import numpy as np
 import torch as th
 from torch import Tensor, nn
 
@@ -12,20 +13,26 @@ from sb3_neuroflow.networks.wiring import motor_wiring
 
 
 class Actor(LiquidNetwork):
-    """Sparse motor neurons read the inter and command neurons; dense layers read the motor neurons."""
+    """Motor neurons read the inter and command neurons sparsely, and all of the observation's features.
 
-    def __init__(self, core: Core, outputs: int, hidden: Sequence[int] = ()) -> None:
+    Dense layers read the motor neurons. The previous action and the readings' change reach them only through the
+    memory: given directly, they made learning unsteady on large tasks that do not need them.
+    """
+
+    def __init__(self, core: Core, motor_neurons: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(core)
         self._layers = [(f"dense{i}", f"dense{i}_bias") for i in range(len(hidden) + 1)]
-        blocks = self._core_blocks(core)
-        motor = synapses(motor_wiring(core.neurons, self.n_inter, core.sparsity, wiring_seed()))
-        dense = dense_blocks([self.n_inter, *hidden, outputs])
-        self._pack({**blocks, "motor": motor, "motor_bias": biases(1, self.n_inter, spread=0.1), **dense})
+        blocks, self._features = self._core_blocks(core), core.features
+        sparse = motor_wiring(core.neurons, motor_neurons, core.sparsity, wiring_seed())
+        motor = synapses(np.concatenate((sparse, np.ones((core.features, motor_neurons)))))
+        dense = dense_blocks([motor_neurons, *hidden, outputs])
+        self._pack({**blocks, "motor": motor, "motor_bias": biases(1, motor_neurons, spread=0.1), **dense})
 
-    def read_out(self, w: Weights[Array], inter: Array, command: Array) -> Array:
-        """The parameters of the action distribution."""
+    def read_out(self, w: Weights[Array], inter: Array, command: Array, inputs: Array) -> Array:
+        """The parameters of the action distribution. ``inputs`` may be just the features, with which they begin."""
         xp = ops(inter)
-        x = xp.relu(xp.linear(xp.cat((inter, command)), w["motor"], w["motor_bias"]))
+        x = xp.linear(xp.cat((inter, command, inputs[..., : self._features])), w["motor"], w["motor_bias"])
+        x = xp.relu(xp.rms_norm(x) if self._normalized else x)
         for weight, bias in self._layers[:-1]:
             x = self._activate(xp.linear(x, w[weight], w[bias]))
         weight, bias = self._layers[-1]

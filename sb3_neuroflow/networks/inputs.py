@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Generic
 
 import numpy as np
@@ -13,48 +14,72 @@ from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import WHOLE
 
 
+class Sight(Enum):
+    """What kind of features the networks get. That decides what their memory can learn from."""
+
+    READINGS = auto()  # real numbers, at least some of them
+    SYMBOLS = auto()  # only categories, flags and integers
+    EXTRACTED = auto()  # whatever a feature extractor makes of the observation
+
+
 @dataclass(slots=True)
-class Inputs(Generic[Array]):
-    features: Array  # of the observation, (rows, n)
-    sensory: Array  # what the inter neurons hear: the features, then the previous action's
-    elapsed: Array | None  # the time since the step before, (rows, 1)
+class Seen(Generic[Array]):
+    """An observation as the networks see it. Each field is (rows, n)."""
+
+    features: Array
+    readings: Array | None  # the features whose change is an input too
+    elapsed: Array | None  # the time since the step before
+
+    def trail(self) -> Array:
+        """What the next step needs to know of this one: the readings, and a 1 that says that there was a step."""
+        xp = ops(self.features)
+        return xp.with_one(self.features[..., :1])[..., 1:] if self.readings is None else xp.with_one(self.readings)
 
 
-def build_inputs(
+def see(
     normalizer: Normalizer,
     statistics: Mapping[str, Array],
     extractor: nn.Module | None,
     parts: Mapping[str, Array],
-    previous_action: Array,
     raw: bool = True,
-) -> Inputs[Array]:
-    """The one way from observations to a network's input, for training, acting, asking and export alike.
+) -> Seen[Array]:
+    """:param raw: False if the parts have been through the training env's ``VecNormalize``"""
+    prepared: dict[str, Array] = normalizer.prepare(statistics, parts, raw)
+    elapsed, changing = normalizer.elapsed(statistics, parts, raw), normalizer.changing
+    if extractor is not None:
+        return Seen(_extract(normalizer, extractor, prepared), None, elapsed)
+    features = side_by_side(list(prepared.values()))
+    if len(changing) == len(prepared):
+        return Seen(features, features, elapsed)
+    return Seen(features, side_by_side([prepared[key] for key in changing]) if changing else None, elapsed)
+
+
+def side_by_side(pieces: list[Array]) -> Array:
+    return pieces[0] if len(pieces) == 1 else ops(pieces[0]).cat(pieces)
+
+
+def build_inputs(statistics: Mapping[str, Array], seen: Seen[Array], previous_action: Array, trail: Array) -> Array:
+    """The one way to a network's input, for training, acting, asking and export alike.
+
+    It holds the features, the previous action's features, the readings' change since the step before, and a 1 at the
+    start of an episode. A small change is lost in the reading itself, and so a speed would be hard to learn without it.
 
     :param previous_action: its features; zeros at the start of an episode
-    :param raw: False if the parts have been through the training env's ``VecNormalize``
+    :param trail: of the step before; zeros at the start of an episode
     """
-    prepared: dict[str, Array] = normalizer.prepare(statistics, parts, raw)
-    if extractor is None:
-        pieces = list(prepared.values())
-        features = pieces[0] if len(pieces) == 1 else ops(previous_action).cat(pieces)
-    else:
-        features = _extract(normalizer, extractor, prepared)
-    return join_inputs(features, previous_action, normalizer.elapsed(statistics, parts, raw))
-
-
-def join_inputs(features: Array, previous_action: Array, elapsed: Array | None) -> Inputs[Array]:
-    """The last stage of ``build_inputs``, for a caller that alters the features."""
-    return Inputs(features, ops(features).cat((features, previous_action)), elapsed)
+    xp, has_past = ops(previous_action), trail[..., -1:]
+    if seen.readings is None:
+        return xp.cat((seen.features, previous_action, 1 - has_past))
+    change = (seen.readings - trail[..., :-1]) * (statistics["pace"] * has_past)
+    return xp.cat((seen.features, previous_action, xp.within_clip(change), 1 - has_past))
 
 
 def _extract(normalizer: Normalizer, extractor: nn.Module, prepared: dict[str, Array]) -> Array:
     """An extractor gets what SB3 would give it: tensors in the space's shapes, with categories one-hot."""
     layout, shaped = normalizer.layout, {}
     for key, x in prepared.items():
-        part, tensor = (
-            layout.parts[key],
-            th.from_numpy(np.require(x, requirements=("C", "W"))) if isinstance(x, np.ndarray) else x,
-        )
+        part = layout.parts[key]
+        tensor = th.from_numpy(np.require(x, requirements=("C", "W"))) if isinstance(x, np.ndarray) else x
         shaped[key] = tensor if part.categories else tensor.unflatten(1, part.shape or (1,))
     observation = shaped if layout.is_dict else shaped[WHOLE]
     if isinstance(x, np.ndarray):

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from sb3_neuroflow.arrays import Array, ops
 from sb3_neuroflow.networks.cells import CELLS
-from sb3_neuroflow.networks.inputs import Inputs
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.networks.wiring import encoder_wiring, layer_sizes
 from sb3_neuroflow.watch import hooks_of
@@ -66,10 +65,15 @@ class Core(NamedTuple):
     """What describes a network apart from its head."""
 
     inputs: int
-    neurons: int
+    features: int  # how many of the inputs, at their start, describe the present observation
+    neurons: int  # 0 for a critic that reads the actor's memory
     sparsity: float
     cell: str
-    activation: nn.Module | None = None  # of the dense layers; None is ReLU
+    activation: nn.Module | None  # of the dense layers; None is ReLU
+    normalized: bool
+    actions: int  # features of an action
+    foreseen: int  # how many numbers describe what a step leads to; 0 if nothing is predicted
+    outcomes: int  # how many of those, at their end, are the step's signals and whether it was terminal
 
 
 class LiquidNetwork(nn.Module):
@@ -83,17 +87,35 @@ class LiquidNetwork(nn.Module):
     def __init__(self, core: Core) -> None:
         super().__init__()
         self.cell, self.activation, self.features_extractor = core.cell, core.activation, None
-        self.n_inter, self.n_command = layer_sizes(core.neurons)
+        self._foreseen, self._outcomes, self._normalized = core.foreseen, core.outcomes, core.normalized
+        self.n_inter, self.n_command = layer_sizes(core.neurons) if core.neurons else (0, 0)
 
     def _core_blocks(self, core: Core) -> dict[str, Block]:
+        if not core.neurons:
+            return {}
         cell, wiring = CELLS[core.cell], encoder_wiring(core.inputs, core.neurons, core.sparsity, wiring_seed())
         gates, gains = len(cell.gates), th.tensor(cell.gains).repeat_interleave(self.n_command)
-        return {
+        blocks = {
             "inter": synapses(wiring.inter),
             "inter_bias": biases(1, self.n_inter, spread=0.3),
-            "command": synapses(np.tile(wiring.command, gates), gains),
+            "command": synapses(
+                np.kron([gate not in cell.only_recurrent for gate in cell.gates], wiring.command), gains
+            ),
             "command_bias": biases(1, gates * self.n_command),
-            "recurrent": synapses(np.tile(wiring.recurrent, gates), gains),
+            "onset": biases(1, gates * self.n_command),
+            "recurrent": synapses(
+                np.kron([gate not in cell.only_driven for gate in cell.gates], wiring.recurrent), gains
+            ),
+        }
+        if not core.foreseen:
+            return blocks
+        width = self.n_inter
+        outputs = core.foreseen + core.outcomes * core.actions
+        return blocks | {
+            "predictor": synapses(th.ones(self.n_command + self.n_inter + core.actions, width)),
+            "predictor_bias": biases(1, width, spread=0.1),
+            "prediction": synapses(th.ones(width, outputs), 0.1),
+            "prediction_bias": biases(1, outputs),
         }
 
     def _pack(self, blocks: dict[str, Block]) -> None:
@@ -103,7 +125,10 @@ class LiquidNetwork(nn.Module):
         self.register_buffer("mask", th.cat([block.mask.flatten() for block in blocks.values()]))
         # The gates' starting biases stay outside the parameters, or weight decay would erase the long memories.
         self.register_buffer("offset", th.zeros_like(self.mask))
-        self.unpack(self.offset)["command_bias"].copy_(CELLS[self.cell].initial_biases(self.n_command))
+        if self.n_command:
+            offsets, cell = self.unpack(self.offset), CELLS[self.cell]
+            offsets["command_bias"].copy_(cell.initial_biases(self.n_command))
+            offsets["onset"][:, : self.n_command] = cell.onset
 
     def check(self) -> None:
         """Refuse what a user has done to the tensors, if the network cannot run with it."""
@@ -136,36 +161,50 @@ class LiquidNetwork(nn.Module):
         )
         return {name: part.reshape(shape) for (name, shape), part in zip(self.shapes.items(), parts, strict=False)}
 
+    def offset_span(self) -> slice:
+        """The part of ``flat`` outside which the offset is zero."""
+        start = sum(self._sizes[: list(self.shapes).index("command_bias")])
+        return slice(start, start + 2 * self.shapes["onset"][1])
+
     def weights(self, flat: Tensor | None = None) -> dict[str, Tensor]:
         """The effective weights, our own or those in ``flat``: an unwired synapse is zero whatever it holds."""
         return self.unpack(th.addcmul(self.offset, self.flat if flat is None else flat, self.mask))
 
-    def drive(self, w: Weights[Array], sensory: Array) -> tuple[Array, Array]:
+    def drive(self, w: Weights[Array], inputs: Array) -> tuple[Array, Array]:
         """The inter neurons, and their input to the command neurons' gates."""
-        xp = ops(sensory)
-        inter = xp.relu(xp.linear(sensory, w["inter"], w["inter_bias"]))
-        return inter, xp.linear(inter, w["command"], w["command_bias"])
+        xp = ops(inputs)
+        inter = xp.relu(xp.linear(inputs, w["inter"], w["inter_bias"]))
+        return inter, xp.linear(inter, w["command"], xp.add_product(w["command_bias"], inputs[..., -1:], w["onset"]))
 
-    def step(self, w: Weights[Array], sensory: Array, command: Array, elapsed: Array | None) -> tuple[Array, Array]:
-        """Inter and command neurons after one step; sensory (B, D), command (B, H), elapsed (B, 1)."""
-        inter, drive = self.drive(w, sensory)
-        return inter, CELLS[self.cell].step(ops(command).linear(command, w["recurrent"], drive), command, elapsed)
-
-    def act(self, w: Weights[Array], inputs: Inputs[Array], command: Array) -> tuple[Array, Array]:
+    def act(self, w: Weights[Array], inputs: Array, command: Array, elapsed: Array | None) -> tuple[Array, Array]:
         """One step's outputs, which only an actor has, and the command neurons after it."""
-        inter, command = self.step(w, inputs.sensory, command, inputs.elapsed)
-        return self.read_out(w, inter, command), command
+        inter, drive = self.drive(w, inputs)
+        command = CELLS[self.cell].step(ops(command).linear(command, w["recurrent"], drive), command, elapsed)
+        return self.read_out(w, inter, command, inputs), command
 
-    def read_out(self, w: Weights[Array], inter: Array, command: Array) -> Array:
+    def read_out(self, w: Weights[Array], inter: Array, command: Array, inputs: Array) -> Array:
         return command[..., :0]
 
     def unroll(
-        self, w: Weights[Tensor], sensory: Tensor, command: Tensor, keep: Tensor, elapsed: Tensor | None, scan: Scan
+        self, w: Weights[Tensor], inputs: Tensor, command: Tensor, keep: Tensor, elapsed: Tensor | None, scan: Scan
     ) -> tuple[Tensor, Tensor]:
-        """``step`` over T steps: sensory and both results have T * B rows; keep and elapsed are (T, B)."""
-        inter, drive = self.drive(w, sensory)
+        """Inter and command neurons over T steps. They and the inputs have T * B rows; keep and elapsed are (T, B)."""
+        inter, drive = self.drive(w, inputs)
         states = scan(CELLS[self.cell].step, drive.view(*keep.shape, -1), w["recurrent"], command, keep, elapsed)
         return inter, states.flatten(0, 1)
+
+    def foresee(self, w: Weights[Tensor], inter: Tensor, command: Tensor, action: Tensor) -> Tensor:
+        """What the memory expects an action to lead to, (rows, foreseen).
+
+        Each feature of the action also weighs outputs of its own for the outcomes. So "this answer is right" is one
+        output's job, and not a conjunction that the hidden layer must find.
+        """
+        known = th.cat((command, inter, action), 1)
+        hidden = th.addmm(w["predictor_bias"], known, w["predictor"]).relu()
+        sizes = [self._foreseen - self._outcomes, self._outcomes, self._outcomes * action.shape[1]]
+        observation, outcomes, by_action = th.addmm(w["prediction_bias"], hidden, w["prediction"]).split(sizes, 1)
+        by_action = by_action.unflatten(1, (self._outcomes, -1)) * action[:, None]
+        return th.cat((observation, outcomes + by_action.sum(-1)), 1)
 
     def _activate(self, x: Array) -> Array:
         if self.activation is None:

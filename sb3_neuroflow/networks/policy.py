@@ -19,23 +19,27 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from sb3_neuroflow import checks
+from sb3_neuroflow.arrays import Array
 from sb3_neuroflow.networks import options
 from sb3_neuroflow.networks.actor import Actor, AveragedActor, learned_tensors
 from sb3_neuroflow.networks.averaging import EditDetector
 from sb3_neuroflow.networks.cells import CELLS
 from sb3_neuroflow.networks.contract import DroppedStateAlarm, read_starts, read_state
 from sb3_neuroflow.networks.critic import Critic
-from sb3_neuroflow.networks.network import Core, refuse_stateless_call
+from sb3_neuroflow.networks.inputs import Sight
+from sb3_neuroflow.networks.network import Core, LiquidNetwork, refuse_stateless_call
 from sb3_neuroflow.networks.state import State, StateLayout
 from sb3_neuroflow.networks.stepper import Stepper
 from sb3_neuroflow.networks.units import Units
+from sb3_neuroflow.networks.wiring import layer_sizes
 from sb3_neuroflow.spaces import action_type
 from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import ElapsedTime, Observation, ObservationLayout, Parts, count_rows, key_order
-from sb3_neuroflow.storage import archive, files, formats
+from sb3_neuroflow.storage import archive, files, formats, widening
 from sb3_neuroflow.watch import Derived, Snapshot, Watch, members_of
 
-WEIGHT_DECAY = 0.05  # without it the memory learns to tell the few early episodes apart, and not the task
+# Without it the memory learns to tell the few early episodes apart, and not the task. Symbols make that easier.
+WEIGHT_DECAY, WEIGHT_DECAY_ON_SYMBOLS = 0.1, 0.2
 
 
 class Traits(NamedTuple):
@@ -61,8 +65,8 @@ class MlpLiquidPolicy(BasePolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         lr_schedule: Schedule,
-        actor_neurons: int = 80,
-        critic_neurons: int = 80,
+        actor_neurons: int | None = None,
+        critic_neurons: int | None = None,
         sparsity: float = 0.5,
         cell: str = "liquid",
         log_std_bounds: tuple[float, float] = (-5.0, 2.0),
@@ -87,16 +91,13 @@ class MlpLiquidPolicy(BasePolicy):
         arguments["features_extractor_class"] = (
             features_extractor_class or self.default_extractor
         )  # any class can load it
-        if optimizer_class is None:
-            optimizer_class = th.optim.AdamW
-            optimizer_kwargs = {"weight_decay": WEIGHT_DECAY} | (optimizer_kwargs or {})
         super().__init__(
             observation_space,
             action_space,
             features_extractor_class or self.default_extractor,
             dict(features_extractor_kwargs or {}),
             normalize_images=normalize_images,
-            optimizer_class=optimizer_class,
+            optimizer_class=optimizer_class or th.optim.AdamW,
             optimizer_kwargs=optimizer_kwargs,
             squash_output=isinstance(action_space, spaces.Box),
         )
@@ -107,41 +108,69 @@ class MlpLiquidPolicy(BasePolicy):
         self.share_features_extractor = share_features_extractor
         self._alarm = DroppedStateAlarm()
         self._build()
+        if optimizer_class is None:
+            decay = WEIGHT_DECAY_ON_SYMBOLS if self.sight is Sight.SYMBOLS else WEIGHT_DECAY
+            self.optimizer_kwargs = {"weight_decay": decay} | self.optimizer_kwargs
 
     @options.float32_by_default()
-    def _build(self) -> None:
+    def _build(self, usual: options.Sizes | None = None) -> None:
         given, actions = self._arguments, self.actions
         self.layout = ObservationLayout(self.observation_space, self.traits.elapsed_time)
         if len(self.layout.parts) > 1:  # weights that come from elsewhere must say which key each input belongs to
             self.register_buffer("key_order", th.tensor(key_order(self.observation_space), dtype=th.float32))
-        self.normalizer = Normalizer(self.layout, self._keys_to_standardize(), self.normalize_images)
+        standardized = self._keys_to_standardize()
+        changing = [key for key in self.layout.parts if key in standardized and self._only_flattens]
+        self.normalizer = Normalizer(self.layout, standardized, changing, self.normalize_images)
 
-        signals = 1 + self.traits.has_cost
-        actor_head, critic_head = options.head_widths(given["net_arch"])
-        sparsity, cell = (
-            checks.number("sparsity", given["sparsity"], 0, 0.99),
-            checks.one_of("cell", given["cell"], CELLS),
-        )
-        activation, extractor = options.activation(given["activation_fn"]), self._make_extractor()
+        signals, changes = 1 + self.traits.has_cost, self.normalizer.n_changing
+        sparsity = checks.number("sparsity", given["sparsity"], 0, 0.99)
+        cell, activation = checks.one_of("cell", given["cell"], CELLS), options.activation(given["activation_fn"])
+        extractor = self._make_extractor()
         features = sum(self.normalizer.sizes.values()) if extractor is None else extractor.features_dim
-        actor_core, critic_core = (
-            Core(features + actions.n_features, options.neurons(name, given[name]), sparsity, cell, activation)
-            for name in ("actor_neurons", "critic_neurons")
+        usual = usual or options.usual_sizes(features + actions.n_features, extractor is not None)
+        self.register_buffer("usual_sizes", usual.as_tensor())  # so that the weights load whatever is usual then
+        self.sizes = sizes = self._sizes_with(usual)
+        self.n_features, self._usual = features, usual
+        self.sight = (
+            Sight.EXTRACTED if extractor is not None else Sight.READINGS if self._reads_numbers else Sight.SYMBOLS
         )
-        self.actor = Actor(actor_core, self.distribution.n_outputs, actor_head)
-        self.critic = Critic(critic_core, features, actions, self.n_critics * signals, critic_head)
+        core = Core(
+            inputs=features + actions.n_features + changes + 1,
+            features=features,
+            neurons=sizes.actor_neurons,
+            sparsity=sparsity,
+            cell=cell,
+            activation=activation,
+            normalized=sizes.normalized,
+            actions=actions.n_features,
+            foreseen=features + signals + 1 if extractor is None else 0,
+            outcomes=signals + 1,
+        )
+        self.actor = Actor(core, sizes.motor_neurons, sizes.actor_head, self.distribution.n_outputs)
+        memory = layer_sizes(sizes.critic_neurons or sizes.actor_neurons)[1]
+        core = core._replace(neurons=sizes.critic_neurons)
+        self.critic = Critic(core, memory, actions, self.n_critics * signals, sizes.critic_head)
         # The target has no extractor, since its heads read the critic's own memory and features.
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.critic.features_extractor = extractor
         self.actor.features_extractor = extractor if self.share_features_extractor else self._make_extractor()
         self.averaged_actor = AveragedActor(self.actor)
         self.units = Units(signals)
-        self.state_layout = StateLayout(self.actor.n_command, actions.n_features, self.critic.n_command)
+        self.state_layout = StateLayout(self.actor.n_command, actions.n_features, changes + 1, self.critic.n_command)
+        self.acting_layout, self.asking_layout = (self.state_layout._replace(critic=n) for n in (0, memory))
         self.identity = secrets.token_hex(8)  # tells the states that these networks stored from any others
         self._edits = EditDetector(self.actor, self.averaged_actor)
         self._actor_stepper = Derived(MlpLiquidPolicy._make_actor_stepper)
         self._critic_stepper = Derived(MlpLiquidPolicy._make_critic_stepper)
         self.train(False)
+
+    def _sizes_with(self, usual: options.Sizes) -> options.Sizes:
+        given = self._arguments
+        return options.sizes(given["actor_neurons"], given["critic_neurons"], given["net_arch"], usual)
+
+    @property
+    def _reads_numbers(self) -> bool:
+        return any(part.dtype == np.float32 or part.is_image for part in self.layout.parts.values())
 
     @property
     def _only_flattens(self) -> bool:
@@ -181,6 +210,10 @@ class MlpLiquidPolicy(BasePolicy):
             if network is not None and network._modules and network.training != mode:
                 network.train(mode)
 
+    def rememberers(self, state: State[Array]) -> list[tuple[LiquidNetwork, Array]]:
+        """Each network that has a memory, with its part of a state."""
+        return [(self.actor, state.actor), (self.critic, state.critic)][: 1 + bool(self.state_layout.critic)]
+
     # Acting
 
     def _make_actor_stepper(self) -> tuple[Stepper, Watch]:
@@ -190,7 +223,11 @@ class MlpLiquidPolicy(BasePolicy):
         return Stepper(self.actor, self.normalizer, self.averaged_actor), Watch(watched)
 
     def _make_critic_stepper(self) -> tuple[Stepper, Watch]:
-        return Stepper(self.critic, self.normalizer), Watch(members_of(self, self.normalizer, *self.critic.modules()))
+        self.critic.check()
+        network = self.critic if self.critic.n_command else self.actor
+        return Stepper(network, self.normalizer), Watch(
+            members_of(self, self.normalizer, *network.modules(), self.critic)
+        )
 
     def actor_stepper(self) -> Stepper:
         """Steps the averaged actor, which this call brings up to date with any edit of the actor."""
@@ -198,6 +235,7 @@ class MlpLiquidPolicy(BasePolicy):
         return self._actor_stepper.of(self) if self._edits.pass_edits_on() else stepper
 
     def critic_stepper(self) -> Stepper:
+        """Steps the memory that the critic reads: its own, or that of the actor that trains, and not its average's."""
         return self._critic_stepper.of(self)
 
     def accept_actor(self) -> None:
@@ -220,12 +258,12 @@ class MlpLiquidPolicy(BasePolicy):
     ) -> tuple[np.ndarray, np.ndarray]:
         """Env actions and the next state, flat. The critic steps too if the state holds its memory."""
         actions, critic = self.actions, state.critic
-        outputs, command = self.actor_stepper()(parts, state.previous_action, state.actor, raw)
+        outputs, command, trail = self.actor_stepper()(parts, (state.actor, state.previous_action, state.trail), raw)
         if critic.size:
-            critic = self.critic_stepper()(parts, state.previous_action, critic, raw)[1]
+            critic = self.critic_stepper()(parts, (critic, state.previous_action, state.trail), raw)[1]
         normal = None if deterministic else th.randn(len(command), actions.n_features, dtype=th.float32).numpy()
         stored = self.distribution.choose(outputs, normal, masks)
-        return actions.to_env(stored), State(command, actions.features(stored), critic).flat()
+        return actions.to_env(stored), State(command, actions.features(stored), trail, critic).flat()
 
     def predict(
         self,
@@ -236,7 +274,7 @@ class MlpLiquidPolicy(BasePolicy):
         action_masks: ArrayLike | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
         """The action, and the state to pass to the next call: a tuple of one (n_envs, width) array."""
-        layout, states = self.layout, self.state_layout
+        layout, states = self.layout, self.acting_layout
         parts, batched = layout.read(observation, raw=False)
         if layout.clock is not None and not self.normalizer.is_wrapped(layout.clock[0]):
             layout.check(parts)
@@ -279,21 +317,31 @@ class MlpLiquidPolicy(BasePolicy):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
-        """As in torch. Weights that were trained on a Dict with its keys in another order are matched by key."""
-        order, space = state_dict.get("key_order"), self.observation_space
-        if order is not None and isinstance(space, spaces.Dict) and len(order) == len(space):
-            keys = [sorted(space)[rank] for rank in order.argsort().argsort()]
-            if keys != list(space):
-                self._reorder(spaces.Dict([(key, space[key]) for key in keys]))
-        with self._loading():
-            return super().load_state_dict(state_dict, strict, assign)
+        """As in torch. The weights decide the order of a Dict's keys, and any sizes that were left open."""
+        usual = options.Sizes.from_tensor(state_dict.get("usual_sizes"))
+        before = {name: copy.copy(x) if isinstance(x, dict) else x for name, x in vars(self).items()}
+        try:
+            self.rebuild_for(state_dict.get("key_order"), usual or self._usual)
+            with self._loading():
+                return super().load_state_dict(state_dict, strict, assign)
+        except RuntimeError:  # they do not fit after all, so networks that were built for them are dropped
+            if self.actor is not before["_modules"]["actor"]:
+                vars(self).update(before)
+            raise
 
-    def _reorder(self, space: spaces.Dict) -> None:
-        """Build the networks again, since an extractor's layers follow the order of its space."""
+    def rebuild_for(self, key_order: th.Tensor | None, usual: options.Sizes) -> None:
+        """Build the networks again, if weights that come with this order of keys and these usual sizes need it."""
+        space, reordered = self.observation_space, False
+        if key_order is not None and isinstance(space, spaces.Dict) and len(key_order) == len(space):
+            keys = [sorted(space)[rank] for rank in key_order.argsort().argsort()]
+            if reordered := keys != list(space):  # an extractor's layers follow the order of its space
+                space = spaces.Dict([(key, space[key]) for key in keys])
+        if not reordered and self._sizes_with(usual) == self.sizes:
+            return
         device, optimizer = self.device, getattr(self.actor, "optimizer", None)
         self.observation_space = self._arguments["observation_space"] = space
         with th.random.fork_rng([]):
-            self._build()
+            self._build(usual)
         self.to(device)
         if optimizer is not None:
             self.make_optimizers(optimizer.param_groups[0]["lr"])
@@ -319,7 +367,7 @@ class MlpLiquidPolicy(BasePolicy):
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
         policy = cls(lr_schedule=cls._dummy_schedule, **saved["arguments"])
-        policy.load_state_dict(saved["weights"])
+        policy.load_state_dict(widening.weights(policy, saved["weights"]))
         return policy
 
     def save(self, path: files.Target) -> None:

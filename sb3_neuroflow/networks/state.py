@@ -14,15 +14,12 @@ class State(Generic[Array]):
 
     actor: Array  # its command neurons
     previous_action: Array  # as features
-    critic: Array  # its command neurons; of width 0 where only the actor is followed
+    trail: Array  # of the last observation, from which the next one's change is worked out
+    critic: Array  # the command neurons that it reads; of width 0 where they need not be kept apart
 
     def flat(self) -> Array:
         """The form that ``predict``, controllers and exports hand on."""
-        return ops(self.actor).cat((self.actor, self.previous_action, self.critic))
-
-    def memories(self) -> Array:
-        """The form that the replay buffer stores. It knows the previous action by itself."""
-        return ops(self.actor).cat((self.actor, self.critic))
+        return ops(self.actor).cat((self.actor, self.previous_action, self.trail, self.critic))
 
 
 class StateLayout(NamedTuple):
@@ -30,11 +27,12 @@ class StateLayout(NamedTuple):
 
     actor: int
     previous_action: int
+    trail: int
     critic: int
 
     @property
     def acting_width(self) -> int:
-        return self.actor + self.previous_action
+        return self.actor + self.previous_action + self.trail
 
     @property
     def memory_widths(self) -> tuple[int, int]:
@@ -44,8 +42,11 @@ class StateLayout(NamedTuple):
         return self.split(np.zeros((rows, sum(self)), np.float32))
 
     def split(self, flat: Array) -> State[Array]:
-        middle, end = self.actor, self.actor + self.previous_action
-        return State(flat[..., :middle], flat[..., middle:end], flat[..., end:])
+        first = self.actor
+        second = first + self.previous_action
+        third = second + self.trail
+        return State(flat[..., :first], flat[..., first:second], flat[..., second:third], flat[..., third:])
 
-    def from_memories(self, memories: Array, previous_action: Array) -> State[Array]:
-        return State(memories[..., : self.actor], previous_action, memories[..., self.actor :])
+    def from_memories(self, memories: Array, previous_action: Array, trail: Array) -> State[Array]:
+        """The replay buffer stores only the two memories, side by side. It knows the rest from the step before."""
+        return State(memories[..., : self.actor], previous_action, trail, memories[..., self.actor :])

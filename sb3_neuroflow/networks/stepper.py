@@ -1,13 +1,15 @@
 """One step of a network on checked observations: the path that ``predict`` and controllers share."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_neuroflow.arrays import to_numpy, to_tensor
+from sb3_neuroflow.arrays import Array, to_numpy, to_tensor
 from sb3_neuroflow.networks.actor import AveragedActor
-from sb3_neuroflow.networks.inputs import build_inputs
-from sb3_neuroflow.networks.network import LiquidNetwork
+from sb3_neuroflow.networks.inputs import build_inputs, see
+from sb3_neuroflow.networks.network import LiquidNetwork, Weights
 from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import Parts
 
@@ -29,7 +31,7 @@ class Stepper:
         if self._on_numpy:
             self._views = self.flat.numpy(), network.mask.numpy(), np.empty(len(self.flat), np.float32)
             self._w = network.unpack(self._views[2])
-            self._offset = network.unpack(network.offset.numpy())["command_bias"]  # nothing else has an offset
+            self._shifted, self._offset = (x[network.offset_span()] for x in (self._views[2], network.offset.numpy()))
             self._statistics = {name: tensor.numpy() for name, tensor in normalizer.statistics.items()}
 
     @property
@@ -39,7 +41,7 @@ class Stepper:
     def numpy_arrays(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """The present effective weights and statistics. The next call overwrites them."""
         np.multiply(*self._views)
-        self._w["command_bias"] += self._offset
+        self._shifted += self._offset
         return self._w, self._statistics
 
     def weights(self) -> dict[str, Tensor]:
@@ -52,19 +54,33 @@ class Stepper:
             if module.training:
                 module.eval()
 
+    def step(
+        self,
+        w: Weights[Array],
+        statistics: Mapping[str, Array],
+        parts: Mapping[str, Array],
+        state: tuple[Array, Array, Array],
+        raw: bool = True,
+    ) -> tuple[Array, Array, Array]:
+        """An actor's outputs (a critic has none), the next command neurons and the next trail.
+
+        :param state: the command neurons, the previous action's features and the trail
+        """
+        seen = see(self.normalizer, statistics, self.extractor, parts, raw)
+        inputs = build_inputs(statistics, seen, state[1], state[2])
+        outputs, command = self.network.act(w, inputs, state[0], seen.elapsed)
+        return outputs, command, seen.trail()
+
     def __call__(
-        self, parts: Parts, previous_action: np.ndarray, command: np.ndarray, raw: bool = True
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """An actor's outputs (a critic has none) and the next command neurons, with the present weights."""
+        self, parts: Parts, state: tuple[np.ndarray, np.ndarray, np.ndarray], raw: bool = True
+    ) -> Sequence[np.ndarray]:
+        """``step`` with the present weights."""
         if self._moded:
             self.evaluating()
         if self._on_numpy:
-            w, statistics = self.numpy_arrays()
-            inputs = build_inputs(self.normalizer, statistics, self.extractor, parts, previous_action, raw)
-            return self.network.act(w, inputs, command)
+            return self.step(*self.numpy_arrays(), parts, state, raw)
         with th.no_grad():
             tensors = {key: to_tensor(x, self.flat.device) for key, x in parts.items()}
-            previous, before = (to_tensor(x, self.flat.device) for x in (previous_action, command))
-            seen = build_inputs(self.normalizer, self.normalizer.statistics, self.extractor, tensors, previous, raw)
-            outputs, after = self.network.act(self.weights(), seen, before)
-        return to_numpy(outputs), to_numpy(after)
+            command, previous, trail = (to_tensor(x, self.flat.device) for x in state)
+            results = self.step(self.weights(), self.normalizer.statistics, tensors, (command, previous, trail), raw)
+        return [to_numpy(x) for x in results]

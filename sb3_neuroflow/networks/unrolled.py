@@ -1,14 +1,20 @@
 """Running a policy's networks over windows of observations."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Self
 
 import torch as th
 from torch import Tensor, nn
 
-from sb3_neuroflow.networks.inputs import Inputs, build_inputs
+from sb3_neuroflow.networks.inputs import build_inputs, see
 from sb3_neuroflow.networks.network import LiquidNetwork, Weights
 from sb3_neuroflow.networks.scan import Scan
+from sb3_neuroflow.networks.state import State
+from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces.normalizer import Normalizer
+
+if TYPE_CHECKING:
+    from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 
 
 class Unrolled:
@@ -17,6 +23,7 @@ class Unrolled:
     :param observations: raw parts, (T, B, size)
     :param previous: the features of the action before each step, (T, B, n_features)
     :param keep: 0 where a step starts an episode, (T, B)
+    :param first: the state before the first step
     :param burn_in: steps at the start that only bring the states up to date
     """
 
@@ -26,38 +33,63 @@ class Unrolled:
         observations: Mapping[str, Tensor],
         previous: Tensor,
         keep: Tensor,
+        first: State[Tensor],
         scan: Scan,
         burn_in: int = 0,
     ) -> None:
         self._normalizer, self._keep, self._scan, self._burn_in = normalizer, keep, scan, burn_in
-        self._parts = {key: x.flatten(0, 1) for key, x in observations.items()}
+        self._parts, self.first, self.width = (
+            {k: x.flatten(0, 1) for k, x in observations.items()},
+            first,
+            keep.shape[1],
+        )
         self._previous = (previous * keep[..., None]).flatten(0, 1)
-        self._inputs: dict[nn.Module | None, Inputs[Tensor]] = {}
+        self._inputs: dict[nn.Module | None, Tensor] = {}
         elapsed = normalizer.elapsed(normalizer.statistics, self._parts)
         self.elapsed = None if elapsed is None else elapsed.reshape(keep.shape)
 
-    def inputs(self, extractor: nn.Module | None) -> Inputs[Tensor]:
+    @classmethod
+    def of(
+        cls, policy: "MlpLiquidPolicy", windows: Windows[Tensor], scan: Scan, burn_in: int = 0
+    ) -> tuple[Self, Tensor]:
+        """Stored windows, and the features of the action in each row that follows the burn-in."""
+        features, trail = (
+            policy.actions.features(windows.actions),
+            policy.normalizer.trail_of(windows.earlier, windows.has_past[0]),
+        )
+        first = policy.state_layout.from_memories(windows.memories[0], features[0], trail)
+        batch = cls(policy.normalizer, windows.observations, features[:-1], windows.has_past, first, scan, burn_in)
+        return batch, features[burn_in + 1 :].flatten(0, 1)
+
+    def _all_inputs(self, extractor: nn.Module | None) -> Tensor:
         if extractor not in self._inputs:
-            normalizer = self._normalizer
-            self._inputs[extractor] = build_inputs(
-                normalizer, normalizer.statistics, extractor, self._parts, self._previous
-            )
+            statistics, trail = self._normalizer.statistics, self.first.trail
+            seen = see(self._normalizer, statistics, extractor, self._parts)
+            trail = th.cat((trail, seen.trail().detach()[: -self.width])) * self._keep.reshape(-1, 1)
+            self._inputs[extractor] = build_inputs(statistics, seen, self._previous, trail)
         return self._inputs[extractor]
 
-    def features(self, extractor: nn.Module | None) -> Tensor:
+    def inputs(self, extractor: nn.Module | None) -> Tensor:
         """Of the steps that follow the burn-in."""
-        return self.inputs(extractor).features[self._burn_in * self._keep.shape[1] :]
+        return self._all_inputs(extractor)[self._burn_in * self.width :]
 
     def run(
-        self, network: LiquidNetwork, w: Weights[Tensor], sensory: Tensor, command: Tensor
+        self,
+        network: LiquidNetwork,
+        w: Weights[Tensor],
+        command: Tensor,
+        extractor: nn.Module | None,
+        detach: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Inter and command neurons over the steps that follow the burn-in, from the command neurons before it."""
-        keep, elapsed, width = self._keep, self.elapsed, len(command)
+        """Inter and command neurons over the steps that follow the burn-in, from the command neurons before it.
+
+        :param detach: keep the gradient out of the extractor
+        """
+        keep, elapsed, inputs = self._keep, self.elapsed, self._all_inputs(extractor)
+        inputs = inputs.detach() if detach else inputs
         if start := self._burn_in:
             early, elapsed = (None, None) if elapsed is None else (elapsed[:start], elapsed[start:])
             with th.no_grad():
-                command = network.unroll(w, sensory[: start * width], command, keep[:start], early, self._scan)[1][
-                    -width:
-                ]
-            sensory, keep = sensory[start * width :], keep[start:]
-        return network.unroll(w, sensory, command, keep, elapsed, self._scan)
+                _, commands = network.unroll(w, inputs[: start * self.width], command, keep[:start], early, self._scan)
+            inputs, keep, command = inputs[start * self.width :], keep[start:], commands[-self.width :]
+        return network.unroll(w, inputs, command, keep, elapsed, self._scan)

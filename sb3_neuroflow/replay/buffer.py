@@ -1,6 +1,6 @@
 """SB3's ``ReplayBuffer`` interface over linked sequences with hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
@@ -228,12 +228,16 @@ class SequenceReplayBuffer(ReplayBuffer):
         seen = {column: parts[key] for key, column in self._columns.items()}
         return seen if masks is None else seen | {MASK: masks}
 
-    def windows(self, starts: np.ndarray, length: int) -> tuple[Windows[np.ndarray], Walk]:
+    def windows(
+        self, starts: np.ndarray, length: int, changing: Sequence[str] = ()
+    ) -> tuple[Windows[np.ndarray], Walk]:
         """The windows that begin at the rows ``starts``, and where each of their rows is stored."""
         walk, steps = self.sequences.walk(starts, length), self.sequences.steps
         seen, is_step = self.sequences.observations(walk), (~walk.is_end).astype(np.float32)
+        earlier = self.sequences.earlier(walk.rows[:1]) if changing else walk.rows
         windows = Windows(
             observations={key: seen[column] for key, column in self._columns.items()},
+            earlier={key: steps[self._columns[key]].take(earlier, 0) for key in changing},
             masks=seen.get(MASK),
             actions=np.concatenate(
                 (steps["previous_action"].take(walk.rows[:1], 0), steps["action"].take(walk.rows, 0))
@@ -252,10 +256,13 @@ class SequenceReplayBuffer(ReplayBuffer):
         joined = ~(walk.is_end[:steps] | walk.is_end[1 : steps + 1])
         self.sequences.steps["memories"][walk.rows[1 : steps + 1][joined]] = after[:steps][joined]
 
-    def raw_steps(self, rows: np.ndarray, keys: set[str]) -> tuple[Parts, np.ndarray]:
-        """Some observation parts and the signals of these rows."""
+    def raw_parts(self, rows: np.ndarray, keys: Collection[str]) -> Parts:
+        return {key: self.sequences.steps[self._columns[key]][rows] for key in keys}
+
+    def outcomes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The signals of these rows, and which of them led to a terminal state."""
         steps = self.sequences.steps
-        return {key: steps[self._columns[key]][rows] for key in keys}, steps["signals"][rows]
+        return steps["signals"][rows], steps["done"][rows] > steps["timeout"][rows]
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Single transitions in SB3's form, for code that expects them. Training uses ``windows``."""
@@ -294,6 +301,11 @@ class SequenceReplayBuffer(ReplayBuffer):
         if n_envs != self.n_envs:
             self.sequences.cut(n_envs)
         self.n_envs, self.capacity = n_envs, capacity
+
+    def hold_memories(self, widths: tuple[int, int]) -> None:
+        """Go on with networks of other sizes. Their memories are computed before the next update."""
+        self.sequences.steps.clear("memories", (sum(widths),))
+        self.state_widths, self.owner = widths, ""
 
     def as_saved(self) -> dict[str, Any]:
         """Its attributes, a subclass's too, with the filled rows as plain arrays."""

@@ -3,14 +3,16 @@
 Each step is a row, and an observation is stored once. Only the last step of a sequence keeps its
 next observation, in a small table of *ends*. A window is a walk over *nodes*: node ``2 r`` is row
 ``r``, and node ``2 r + 1`` is the end that follows it. From an end the walk goes on to the env's
-next episode, or stays put if there is none. Links always point to newer rows, so overwriting the
-oldest row breaks none, and the layout does not depend on the number of envs.
+next episode, or stays put if there is none. These links always point to newer rows, so overwriting
+the oldest row breaks none, and the layout does not depend on the number of envs. A row's link to the
+step before it can be broken so, and is checked when it is used.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from sb3_neuroflow import acceleration
 from sb3_neuroflow.replay.table import Schema, Table
 from sb3_neuroflow.spaces.observations import Parts
 
@@ -23,6 +25,11 @@ class Walk(NamedTuple):
     is_end: np.ndarray
 
 
+def _follow(successor: np.ndarray, path: np.ndarray) -> None:
+    for t in range(1, len(path)):
+        path[t] = successor[path[t - 1]]
+
+
 class Sequences:
     """
     :param seen: the columns that describe an observation; ends have these too
@@ -31,12 +38,14 @@ class Sequences:
 
     def __init__(self, capacity: int, seen: Schema, other: Schema) -> None:
         self.capacity, self.seen = capacity, list(seen)
-        links: Schema = {"next": ((2,), np.int32), "end": ((), np.int32), "has_past": ((), bool)}
+        links: Schema = {"next": ((2,), np.int32), "before": ((), np.int32), "end": ((), np.int32)}
+        links["has_past"] = (), bool
         self.steps = Table(seen | other | links | {"previous_action": other["action"]}, capacity)
         self.ends = Table(seen, capacity)
         self.count = self.cursor = self.appended = self._ends_used = 0
         self.fresh_priority = 1.0  # for windows that have no error yet
         self._free_ends: list[int] = []
+        self.fast = False  # whether the accelerator may be used, which only a learner knows
         self.cut(0)
 
     def cut(self, n_envs: int) -> None:
@@ -85,6 +94,7 @@ class Sequences:
             steps[name][rows] = value
         for name in self.seen:
             self.ends[name][slots] = next_seen[name]
+        steps["before"][rows] = np.where(continues, before, rows)
         steps["end"][rows], steps["next"][rows] = slots, (2 * rows + 1)[:, None]
         self.count, self.cursor = min(self.count + n, self.capacity), (self.cursor + n) % self.capacity
         self.newest, self.open, self.appended = rows, ~done, self.appended + n
@@ -98,12 +108,21 @@ class Sequences:
         return self._ends_used - 1
 
     def walk(self, starts: np.ndarray, length: int) -> Walk:
-        successor = self.steps["next"].reshape(-1)
-        nodes = [2 * starts]
-        for _ in range(length - 1):
-            nodes.append(successor.take(nodes[-1]))
-        path = np.array(nodes)
+        path = np.empty((length, len(starts)), np.int64)
+        path[0] = 2 * starts
+        acceleration.compiled(_follow, self.fast)(self.steps["next"].reshape(-1), path)
         return Walk(path >> 1, (path & 1).astype(bool))
+
+    def earlier(self, rows: np.ndarray) -> np.ndarray:
+        """The step that led to each row; the row itself if there was none, or if it has been overwritten."""
+        before = self.steps["before"].take(rows)
+        return np.where(self.steps["next"].reshape(-1).take(2 * before) == 2 * rows, before, rows)
+
+    def onto_episode_starts(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """Move each window that holds the start of an episode on to there, so that it holds all of it that fits."""
+        walk = self.walk(starts, length)
+        begins = ~(self.steps["has_past"].take(walk.rows) | walk.is_end)
+        return walk.rows[begins.argmax(0), np.arange(len(starts))]
 
     def observations(self, walk: Walk) -> Parts:
         """The ``seen`` columns along a walk, each (steps, windows, size)."""
@@ -124,6 +143,7 @@ class Sequences:
         shift = int(order[0]) if self.count else 0
         self.steps = self.steps.select(order if shift else slice(self.count), capacity)
         self.steps["next"][:] = (self.steps["next"] - 2 * shift) % (2 * self.capacity)
+        self.steps["before"][:] = (self.steps["before"] - shift) % self.capacity
         self.newest = np.where(self.newest == NONE, NONE, (self.newest - shift) % self.capacity)
         self.ends = self.ends.select(slice(self._ends_used), capacity)
         self.capacity, self.cursor = capacity, self.count % capacity
@@ -148,7 +168,7 @@ class Sequences:
             saved["free_ends"].tolist(),
         )
         vars(self).update({name: saved[name] for name in _COUNTERS})
-        links, ends = self.steps["next"], self.steps["end"]
+        links, ends = np.column_stack((self.steps["next"], 2 * self.steps["before"])), self.steps["end"]
         if (
             self.count > self.capacity
             or ((links < 0) | (links >= 2 * self.count)).any()

@@ -31,6 +31,12 @@ class Table:
             self.columns[name] = grown
         self.allocated = size
 
+    def clear(self, name: str, shape: tuple[int, ...]) -> None:
+        """Make a column anew, with zeros and another shape of row."""
+        old = self.columns[name]
+        self.columns[name] = np.zeros((len(old), *shape), old.dtype)
+        self.row_bytes += (math.prod(shape) - math.prod(old.shape[1:])) * old.itemsize
+
     def select(self, rows: slice | np.ndarray, limit: int) -> "Table":
         """A table of just those rows; a slice shares our memory."""
         table = copy.copy(self)

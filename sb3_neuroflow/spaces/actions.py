@@ -17,6 +17,7 @@ class PolicyTerms(NamedTuple):
     features: Tensor  # a differentiable sample, or the exact mean where Q is linear in the features
     entropy: Tensor
     target_share: Tensor | float  # how much of the entropy target applies, given the legal actions
+    log_probabilities: Tensor | None = None  # of each choice, for discrete actions
 
 
 class Distribution(ABC):

@@ -84,17 +84,18 @@ class SquashedGaussian(Distribution):
         mean, log_std = self.gaussian(outputs)
         return xp.tanh(mean + xp.exp(log_std) * normal)
 
-    def _surprise(self, normal: Tensor, log_std: Tensor, stored: Tensor) -> Tensor:
-        """-log pi(a) for a = tanh(mean + std * normal), in the stored form's units."""
-        per_entry = log_std + th.log(1 + _EDGE - stored * stored) + (0.5 * normal * normal + _LOG_SQRT_2PI)
-        return self.actions.features(per_entry).sum(-1)
+    def _surprise(self, normal: Tensor, log_std: Tensor, unsquashed: Tensor) -> Tensor:
+        """-log pi(a) for a = tanh(unsquashed), in the stored form's units, where unsquashed = mean + std * normal."""
+        # log(1 - a^2), in a form that stays exact and keeps its gradient where tanh rounds to 1.
+        log_slope = 2 * (math.log(2) - unsquashed - th.nn.functional.softplus(-2 * unsquashed))
+        return self.actions.features(log_std + log_slope + (0.5 * normal * normal + _LOG_SQRT_2PI)).sum(-1)
 
     def terms(self, outputs: Tensor, normal: Tensor, masks: Tensor | None) -> PolicyTerms:
         mean, log_std = self.gaussian(outputs)
-        stored = th.addcmul(mean, log_std.exp(), normal).tanh()
-        return PolicyTerms(self.actions.features(stored), self._surprise(normal, log_std, stored), 1.0)
+        unsquashed = th.addcmul(mean, log_std.exp(), normal)
+        return PolicyTerms(self.actions.features(unsquashed.tanh()), self._surprise(normal, log_std, unsquashed), 1.0)
 
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor:
         mean, log_std = self.gaussian(outputs)
-        stored = stored.clamp(_EDGE - 1, 1 - _EDGE)
-        return -self._surprise((stored.atanh() - mean) / log_std.exp(), log_std, stored)
+        unsquashed = stored.clamp(_EDGE - 1, 1 - _EDGE).atanh()
+        return -self._surprise((unsquashed - mean) / log_std.exp(), log_std, unsquashed)

@@ -149,7 +149,7 @@ class Categorical(Distribution):
         share: Tensor | float = 1.0
         if masks is not None and most > 0:
             share = self.actions.by_branch(masks.float(), 0.0).sum(-1).clamp(min=1).log().sum(-1) / most
-        return PolicyTerms(p, -(p * log_p).sum(-1), share)
+        return PolicyTerms(p, -(p * log_p).sum(-1), share, log_p)
 
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor:
         total = (self._log_probabilities(outputs, masks) * self.actions.features(stored)).sum(-1)

@@ -11,15 +11,26 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
-from sb3_neuroflow.arrays import Array, ops, to_numpy
+from sb3_neuroflow.arrays import CLIP, Array, ops, to_numpy
 from sb3_neuroflow.spaces.discrete import OneHot
 from sb3_neuroflow.spaces.envs import wrapper_statistics
 from sb3_neuroflow.spaces.observations import ObservationLayout, Parts
 from sb3_neuroflow.watch import Derived, Watch
 
-CLIP = 10.0  # standard deviations
 _TIME_TOLERANCE = 0.05  # standard deviations; the wrapper that normalised a time may have slightly other statistics
+_WILD = 20.0
 _ROUNDING = 2e-7  # a spread below this share of the mean is float32 rounding, not signal
+
+
+def _tamed(deviations: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Cut off values far beyond both the spread so far and all but a few of their fellows.
+
+    One wild reading would otherwise set the scale for good. A lasting change passes, since many values share it.
+    """
+    few = max(len(deviations) // 100, 2)
+    usual = np.partition(np.abs(deviations), -1 - few, 0)[-1 - few] if len(deviations) > few else 0
+    reach = _WILD * np.maximum(usual, spread)
+    return np.where(reach > 0, np.clip(deviations, -reach, reach), deviations)
 
 
 class Normalizer(nn.Module):
@@ -28,12 +39,18 @@ class Normalizer(nn.Module):
     Methods take the statistics as an argument, so that they serve torch, NumPy and stacked ensemble members alike.
 
     :param standardized: the keys of the Box parts that get statistics of our own
+    :param changing: the keys of those whose change is an input, in the layout's order
     :param scale_images: whether to divide images by 255
     """
 
-    def __init__(self, layout: ObservationLayout, standardized: set[str], scale_images: bool) -> None:
+    pace: Tensor
+    change_moments: Tensor
+
+    def __init__(
+        self, layout: ObservationLayout, standardized: set[str], changing: list[str], scale_images: bool
+    ) -> None:
         super().__init__()
-        self.layout, self.standardized = layout, standardized
+        self.layout, self.standardized, self.changing = layout, standardized, changing
         self._pixel_scale = 1 / 255 if scale_images else 1.0
         self._one_hots = {key: OneHot(*part.categories) for key, part in layout.parts.items() if part.categories}
         self.sizes = {key: self._one_hots.get(key, part).size for key, part in layout.parts.items()}
@@ -48,6 +65,9 @@ class Normalizer(nn.Module):
                 self.register_buffer(name + i, th.full((1, size), float(initial)))
             self.register_buffer("moments" + i, th.zeros(3, size, dtype=th.float64))  # count, mean, variance
             self.register_buffer("wrapped" + i, th.zeros(1, 1))  # 1 if a VecNormalize owns the statistics
+        self.n_changing = sum(self.sizes[key] for key in changing)
+        self.register_buffer("pace", th.zeros(1, self.n_changing))  # makes a typical change 1
+        self.register_buffer("change_moments", th.zeros(2, self.n_changing, dtype=th.float64))  # count, sum of squares
         names = "shift", "rest", "gain", "low", "high"
         self._readers = {key: itemgetter(*(name + i for name in names)) for key, i in self._boxes.items()}
         self._writable = Derived(Normalizer._view_statistics)
@@ -61,14 +81,16 @@ class Normalizer(nn.Module):
         return views, Watch([self._buffers.values()])
 
     def prepare(self, c: Mapping[str, Array], parts: Mapping[str, Array], raw: bool = True) -> dict[str, Array]:
-        """The parts as float32, in the layout's order.
+        """The given parts as float32, in the layout's order.
 
         :param c: the statistics
         :param raw: False if the parts have been through the training env's ``VecNormalize``
         """
         prepared = {}
         for key, part in self.layout.parts.items():
-            x, i = parts[key], self._boxes.get(key)
+            if (x := parts.get(key)) is None:
+                continue
+            i = self._boxes.get(key)
             xp = ops(x)
             x = self._one_hots[key](x) if part.categories else xp.floats(x)
             if part.is_image:
@@ -78,6 +100,11 @@ class Normalizer(nn.Module):
                 x = xp.clip((x - shift - rest) * gain, low, high)
             prepared[key] = x
         return prepared
+
+    def trail_of(self, earlier: Mapping[str, Tensor], has_past: Tensor) -> Tensor:
+        """The trail that raw parts, (..., rows, size), leave for the step after them, if that has a past."""
+        readings = self.prepare(self.statistics, {key: earlier[key].flatten(0, -2) for key in self.changing})
+        return th.cat([*readings.values(), has_past[:, None].float()], 1) * has_past[:, None]
 
     def elapsed(self, c: Mapping[str, Array], parts: Mapping[str, Array], raw: bool = True) -> Array | None:
         """The time since the last step in the env's units, (rows, 1), if the observation holds it."""
@@ -119,16 +146,28 @@ class Normalizer(nn.Module):
             else:
                 self.get_buffer(name + i).copy_(th.from_numpy(np.asarray(value)))
 
-    def fit(self, parts: Parts) -> None:
-        """Add raw observations to our own statistics."""
+    def fit(self, parts: Parts, changes: Parts) -> None:
+        """Add raw observations, and their changes from the step before, to our own statistics."""
         for key in self.standardized:
             if not self.is_wrapped(key):
-                moments = self._moments(key)
-                moments.update(parts[key].astype(np.float64))
+                moments, values = self._moments(key), parts[key].astype(np.float64)
+                centre = moments.mean if moments.count else np.median(values, 0)
+                moments.update(centre + _tamed(values - centre, np.sqrt(moments.var)))
                 spread = np.sqrt(moments.var)
                 # An entry that has never varied is ignored until it does.
                 varies = spread > _ROUNDING * np.abs(moments.mean) + 1e-30
                 self._store(key, moments, np.divide(1, spread, out=np.zeros_like(spread), where=varies), CLIP, False)
+        if self.changing:
+            self._fit_pace(np.concatenate([changes[key] for key in self.changing], 1, dtype=np.float64))
+
+    def _fit_pace(self, changes: np.ndarray) -> None:
+        count, squares = to_numpy(self.change_moments)
+        squares = squares + np.square(_tamed(changes, np.sqrt(squares / np.maximum(count, 1)))).sum(0)
+        count = count + len(changes)
+        gains = np.concatenate([to_numpy(self.statistics["gain" + self._boxes[key]])[0] for key in self.changing])
+        typical = np.sqrt(squares / np.maximum(count, 1)) * gains
+        self.change_moments.copy_(th.from_numpy(np.stack((count, squares))))
+        self.pace.copy_(th.from_numpy(np.divide(1, typical, out=np.zeros_like(typical), where=typical > _ROUNDING)))
 
     def follow(self, wrapper: VecNormalize | None) -> None:
         """Take over a ``VecNormalize``'s present statistics, so that nothing is normalised twice."""

@@ -15,15 +15,19 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_neuroflow.spaces.discrete import branches_of
 from sb3_neuroflow.spaces.observations import key_order
 from sb3_neuroflow.storage import archive, names, pickles
+from sb3_neuroflow.storage.widening import NarrowWeights
 
 _ENSEMBLE_MANIFEST = "ensemble.json"
 _MOVED = {f"sb3_neuroflow.policies.liquid_policy:{name}": name for name in names.OURS if name.endswith("Policy")}
 _MOVED["sb3_neuroflow.replay.buffer:SequenceReplayBuffer"] = "SequenceReplayBuffer"
 _EPISODE_FIELDS = ("parts", "masks", "memories", "previous_action", "has_past", "cost", "in_burst")
 _GONE = {
-    "sb3_neuroflow.algorithm.collector:Episodes": lambda *fields, **_: dict(zip(_EPISODE_FIELDS, fields, strict=True)),
+    "sb3_neuroflow.algorithm.collector:Episodes": lambda *fields, **_: dict(
+        zip(_EPISODE_FIELDS, fields, strict=True), earlier=fields[0]
+    ),
     **dict.fromkeys(
         (
             f"sb3_neuroflow.{name}"
@@ -67,10 +71,18 @@ def read_vec_normalize(file: IO[bytes], trusted: bool) -> VecNormalize | None:
 # Migrations from format 1. Each returns the entries that the present format would hold.
 
 
-def _weights(old: Mapping[str, th.Tensor], space: spaces.Space) -> dict[str, th.Tensor]:
+def _weights(old: Mapping[str, th.Tensor], space: spaces.Space) -> NarrowWeights:
     weights = {name: x for name, x in old.items() if name not in ("averaged_actor.mask", "averaged_actor.offset")}
     order = key_order(space)
-    return weights | {"key_order": th.tensor(order, dtype=th.float32)} if len(order) > 1 else weights
+    return NarrowWeights(weights | {"key_order": th.tensor(order, dtype=th.float32)} if len(order) > 1 else weights)
+
+
+def _entropy_target(given: str | float, space: spaces.Space) -> str | float:
+    if given != "auto":
+        return given
+    if isinstance(space, spaces.Box):
+        return -float((space.high > space.low).sum())
+    return 0.3 * float(np.log(branches_of(space)[0]).sum())
 
 
 def checkpoint(zipped: zipfile.ZipFile, trusted: bool) -> archive.Entries:
@@ -92,6 +104,9 @@ def checkpoint(zipped: zipfile.ZipFile, trusted: bool) -> archive.Entries:
         makers["cost_multiplier"] = lambda: (
             old["cost_multiplier"] | {"updates_seen": old.get("_updates_at_last_control", 0)}
         )
+    # What these two meant when they were left open.
+    makers["n_steps"] = lambda: old["n_steps"] or (1 if isinstance(old["action_space"], spaces.Box) else 6)
+    makers["target_entropy"] = lambda: _entropy_target(old["target_entropy"], old["action_space"])
     makers["_episodes_step"] = partial(old.get, "num_timesteps", 0)
     makers["parameters"], makers["variables"] = parameters, partial(sb3_tensors, zipped, "pytorch_variables")
     return archive.Entries(makers, lambda make: make())
@@ -135,6 +150,9 @@ def buffer(file: IO[bytes], trusted: bool) -> dict[str, Any]:
     steps = old["steps"]["columns"]
     steps["done"] = steps["done"].astype(np.float32)
     steps["timeout"], steps["memories"] = steps["done"] * steps.pop("survives"), steps.pop("states")
+    rows, successors = np.arange(len(steps["next"]), dtype=np.int32), steps["next"][:, 0]
+    steps["before"] = rows.copy()
+    steps["before"][successors[successors % 2 == 0] // 2] = rows[successors % 2 == 0]
     sequences = old | {
         "steps": steps,
         "ends": old["ends"]["columns"],

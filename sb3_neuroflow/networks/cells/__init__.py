@@ -30,6 +30,9 @@ class Cell(NamedTuple):
     gains: tuple[float, ...]  # the spread of each gate's input at the start
     initial_biases: Callable[[int], Tensor]  # of all gates, given the number of neurons
     time_constant: Callable[[Tensor], Tensor]  # from the rate gate's input
+    onset: float = 0.0  # added to the rate gate's input at an episode's first step
+    only_driven: tuple[str, ...] = ()  # gates that do not hear the state
+    only_recurrent: tuple[str, ...] = ()  # gates that hear nothing else
 
 
 CELLS: dict[str, Cell] = {

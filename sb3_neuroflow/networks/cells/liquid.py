@@ -31,4 +31,11 @@ def initial_biases(neurons: int) -> th.Tensor:
     return th.cat((rate, th.ones(neurons), th.zeros(neurons)))  # the gate starts mostly open
 
 
-CELL = Cell(step, ("rate", "gate", "value"), (0.3, 0.3, 1.0), initial_biases, lambda rate: 1 / softplus(-rate))
+CELL = Cell(
+    step,
+    gates=("rate", "gate", "value"),
+    gains=(0.3, 0.3, 1.0),
+    initial_biases=initial_biases,
+    time_constant=lambda rate: 1 / softplus(-rate),
+    onset=-6.0,  # at first there is nothing to keep, and a slow neuron would all but miss what it sees then
+)
