@@ -53,9 +53,9 @@ def test_tensors_keep_gradients_to_past_observations_and_leave_the_weights_alone
     tensor = th.tensor(obs, requires_grad=True)
     model.ask(tensor, actions).q_values()[3].backward()
     nudge = np.zeros_like(obs)
-    nudge[2, 1] = 1e-3
+    nudge[2, 1] = 1e-2
     higher, lower = (model.ask(obs + sign * nudge, actions).q_values()[3] for sign in (1, -1))
-    assert tensor.grad[2, 1].item() == pytest.approx((higher - lower) / 2e-3, rel=0.1)
+    assert tensor.grad[2, 1].item() == pytest.approx((higher - lower) / 2e-2, rel=0.1)
     assert tensor.grad[2].any() and not tensor.grad[4:].any()
     assert all(parameter.grad is None for parameter in model.policy.parameters())
 

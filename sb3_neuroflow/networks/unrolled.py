@@ -65,7 +65,7 @@ class Unrolled:
         if extractor not in self._inputs:
             statistics, trail = self._normalizer.statistics, self.first.trail
             seen = see(self._normalizer, statistics, extractor, self._parts)
-            trail = th.cat((trail, seen.trail().detach()[: -self.width])) * self._keep.reshape(-1, 1)
+            trail = th.cat((trail, seen.trail()[: -self.width])) * self._keep.reshape(-1, 1)
             self._inputs[extractor] = build_inputs(statistics, seen, self._previous, trail)
         return self._inputs[extractor]
 
