@@ -23,7 +23,11 @@ def learning_curves():
         for result in runs.select(suite, "defaults", env):
             steps, _, returns = np.transpose(result["curve"])
             axes.plot(steps / 1000, returns, color="C0", linewidth=1.2, alpha=0.8)
-        axes.axhline(task.goal, color="gray", linestyle="--", linewidth=1)
+        if not axes.lines:
+            axes.text(0.5, 0.5, "not run", ha="center", transform=axes.transAxes)
+            axes.set_axis_off()
+        else:
+            axes.axhline(task.goal, color="gray", linestyle="--", linewidth=1)
         axes.set_title(_title(env), fontsize=10)
     figure.supxlabel("thousands of steps; one line for each seed, and the goal dashed")
     figure.supylabel("return")

@@ -12,7 +12,7 @@ import sb3_neuroflow
 from sb3_neuroflow.cli import main
 
 assert "installed" in sb3_neuroflow.__file__
-main("train --algo neuroflow --env Pendulum-v1 -n 620".split())
+main("train --algo neuroflow --env Pendulum-v1 -n 624".split())
 model = sb3_neuroflow.NeuroFlow.load("logs/neuroflow/Pendulum-v1_1/Pendulum-v1")
 print(model._n_updates, model.predict([1.0, 0.0, 0.0])[0].shape)
 """
@@ -34,4 +34,4 @@ def test_an_install_trains_saves_loads_and_predicts_outside_the_checkout(source,
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", "installed", target)
     assert (tmp_path / "installed" / "bin" / "neuroflow").is_file()
     output = run(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": str(tmp_path / "installed")})
-    assert output.splitlines()[-1] == "20 (1,)"
+    assert output.splitlines()[-1] == "24 (1,)"

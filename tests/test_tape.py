@@ -182,6 +182,8 @@ CASES = {
     "fill": lambda d: d.typed().clone().fill_(2.5),
     "full": lambda d: th.full(d.shape, -2.5, dtype=d.dtype),
     "scalar_tensor": lambda d: th.scalar_tensor(2.5, dtype=d.dtype),
+    "new_full": lambda d: d().new_full(d.shape, 2.5),
+    "empty_like": lambda d: th.empty_like(d()).copy_(d()),
     "new_empty": lambda d: d().new_empty(d.shape).copy_(d()),
     "new_empty_strided": lambda d: d().new_empty_strided((2, 3), (1, 2)).copy_(d(2, 3)),
     **dict.fromkeys(("_softmax", "_softmax_backward_data"), with_gradient(lambda x: x.softmax(-1))),

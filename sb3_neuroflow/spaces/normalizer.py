@@ -66,8 +66,9 @@ class Normalizer(nn.Module):
             self.register_buffer("moments" + i, th.zeros(3, size, dtype=th.float64))  # count, mean, variance
             self.register_buffer("wrapped" + i, th.zeros(1, 1))  # 1 if a VecNormalize owns the statistics
         self.n_changing = sum(self.sizes[key] for key in changing)
-        self.register_buffer("pace", th.zeros(1, self.n_changing))  # makes a typical change 1
-        self.register_buffer("change_moments", th.zeros(2, self.n_changing, dtype=th.float64))  # count, sum of squares
+        if changing:
+            self.register_buffer("pace", th.zeros(1, self.n_changing))  # makes a typical change 1
+            self.register_buffer("change_moments", th.zeros(2, self.n_changing, dtype=th.float64))  # count, squares
         names = "shift", "rest", "gain", "low", "high"
         self._readers = {key: itemgetter(*(name + i for name in names)) for key, i in self._boxes.items()}
         self._writable = Derived(Normalizer._view_statistics)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 
 _USUAL_SIZES = Sizes(80, 80, 48, False, [], [64, 64])
+_NEW_STATISTICS = {"normalizer.pace", "normalizer.change_moments"}
 _NEW_BLOCKS = ("onset", "predictor", "predictor_bias", "prediction", "prediction_bias", "outlook")
 
 
@@ -54,7 +55,7 @@ def weights(policy: "MlpLiquidPolicy", old: Mapping[str, Tensor]) -> Mapping[str
         return old
     policy.rebuild_for(old.get("key_order"), _USUAL_SIZES)
     fresh = policy.state_dict()
-    new = {name: th.zeros_like(fresh[name]) for name in ("normalizer.pace", "normalizer.change_moments")} | old
+    new = {name: th.zeros_like(fresh[name]) for name in fresh.keys() & _NEW_STATISTICS} | old
     owners = dict(actor=policy.actor, averaged_actor=policy.actor, critic=policy.critic, critic_target=policy.critic)
     for name in old:
         owner, _, kind = name.partition(".")
