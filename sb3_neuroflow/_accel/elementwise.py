@@ -11,15 +11,17 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from sb3_neuroflow._accel import simd
 from sb3_neuroflow._accel.jit import jit
 from sb3_neuroflow._accel.simd import FLOAT, VECTOR, WIDTH, instruction, multiply_add, pointer_to, spread
 
 Four = tuple[int, int, int, int]  # for the result, a, b and c
 
 ADD_PRODUCT, PRODUCT, QUOTIENT, AT_LEAST, AT_MOST, IF_POSITIVE, IF_LESS, IF_EQUAL = range(8)
-SQUARE_ROOT, TRUNCATE, TANH, SIGMOID = range(8, 12)
-EXP, LOG, ERF, POWER = range(12, 16)  # these come from the C library, one float at a time
-N_CODES = 16
+SQUARE_ROOT, TRUNCATE, TANH, SIGMOID, BETWEEN = range(8, 13)
+EXP, LOG, ERF, POWER = range(13, 17)  # these come from the C library, one float at a time
+N_CODES = 17
+FEWEST_LANES = 4  # shorter lines are quicker one float at a time
 
 # The coefficients of the minimax rational approximation of tanh that Eigen uses, exact to float32 rounding.
 _TANH_LIMIT = 7.90531110763549805
@@ -79,6 +81,7 @@ _FUNCTIONS: dict[int, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.
     TRUNCATE: lambda ll, a, b, c: _call(ll, "llvm.trunc", a),
     TANH: lambda ll, a, b, c: _tanh(ll, a),
     SIGMOID: lambda ll, a, b, c: _sigmoid(ll, a),
+    BETWEEN: lambda ll, a, b, c: multiply_add(ll, a, ll.fsub(b, a), c),
     EXP: lambda ll, a, b, c: _call(ll, "llvm.exp", a),
     LOG: lambda ll, a, b, c: _call(ll, "llvm.log", a),
     ERF: lambda ll, a, b, c: _call(ll, "erff", a),
@@ -88,15 +91,10 @@ _FUNCTIONS: dict[int, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.
 
 @contextmanager
 def _plain_loop(ll: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """A loop that LLVM leaves as it is. Version 22 has lost iterations when it unrolled these."""
     with cgutils.for_range(ll, count) as loop:
         yield loop.index
         last = ll.block
-    module = ll.module
-    options = [["llvm.loop.unroll.disable"], ["llvm.loop.isvectorized", ir.IntType(32)(1)]]
-    node = ir.values.MDValue(module, [], name=str(len(module.metadata)))
-    node.operands = (node, *map(module.add_metadata, options))  # a loop's options begin with a link to themselves
-    last.terminator.set_metadata("llvm.loop", node)
+    simd.leave_alone(ll, last.terminator)
 
 
 def _loops(kind: ir.Type, ll: ir.IRBuilder, job: ir.Value, addresses: ir.Value, strides: ir.Value) -> ir.Value:
@@ -116,17 +114,30 @@ def _loops(kind: ir.Type, ll: ir.IRBuilder, job: ir.Value, addresses: ir.Value, 
         return ll.select(ll.icmp_signed("==", steps[i], code.type(0)), address, at)
 
     jumps = [ll.mul(step, code.type(WIDTH if kind == VECTOR else 1)) for step in steps]
-    done = ll.append_basic_block()
+    whole, rest = count, code.type(0)
+    if kind == VECTOR:
+        whole, rest = ll.udiv(count, code.type(WIDTH)), ll.urem(count, code.type(WIDTH))
+    mask, done = simd.first_lanes(ll, rest), ll.append_basic_block()
+
+    def compute(case: int, firsts: list[ir.Value], entry: ir.Value, mask: ir.Value | None) -> None:
+        out, *given = (ll.add(at, ll.mul(entry, by)) for at, by in zip(firsts, jumps, strict=True))
+        if kind == VECTOR:
+            simd.store_lanes(ll, out, _FUNCTIONS[case](ll, *(simd.load_lanes(ll, x, mask) for x in given)), mask)
+        else:
+            result = _FUNCTIONS[case](ll, *(ll.load(pointer_to(ll, x, kind)) for x in given))
+            ll.store(result, pointer_to(ll, out, kind))
+
     switch = ll.switch(code, done)
     for case in range(EXP if kind == VECTOR else N_CODES):
         switch.add_case(case, block := ll.append_basic_block())
         ll.position_at_end(block)
         with _plain_loop(ll, lines) as line:
             firsts = [first_of_line(i, line) for i in range(len(starts))]
-            with _plain_loop(ll, count) as entry:
-                places = (ll.add(at, ll.mul(entry, by)) for at, by in zip(firsts, jumps, strict=True))
-                out, *given = (pointer_to(ll, at, kind) for at in places)
-                ll.store(_FUNCTIONS[case](ll, *(ll.load(x, align=4) for x in given)), out, align=4)
+            with _plain_loop(ll, whole) as entry:
+                compute(case, firsts, entry, None)
+            if kind == VECTOR:
+                with ll.if_then(ll.icmp_signed("!=", rest, code.type(0))):
+                    compute(case, firsts, whole, mask)
         ll.branch(done)
     ll.position_at_end(done)
     return count
@@ -141,13 +152,10 @@ _by_vectors, _by_floats = (instruction(lambda *_: _SIGNATURE, partial(_loops, ki
 def apply(code: int, sizes: tuple[int, int], at: Four, line_strides: Four, strides: Four) -> None:
     """result = f(a, b, c) over (lines, length) entries, each column in the order of its lines."""
     lines, length = sizes
-    dense = code < EXP and strides[0] == 1 and max(strides[1], strides[2], strides[3]) <= 1
-    vectors = length // WIDTH if dense else 0
-    rest = length - vectors * WIDTH
-    if vectors:
-        _by_vectors((code, lines, vectors), at, (line_strides, strides))
-    if rest:
-        _by_floats((code, lines, rest), moved(at, strides, length - rest), (line_strides, strides))
+    if length >= FEWEST_LANES and code < EXP and strides[0] == 1 and max(strides[1], strides[2], strides[3]) <= 1:
+        _by_vectors((code, lines, length), at, (line_strides, strides))
+    else:
+        _by_floats((code, lines, length), at, (line_strides, strides))
 
 
 @jit

@@ -211,9 +211,7 @@ ARITHMETIC: dict[str, Callable[..., object]] = {
     "addcdiv": lambda p, out, x, a, b, value=1: p.map(
         f.ADD_PRODUCT, out, x, p.map(f.QUOTIENT, p.new(out.shape), a, b), value
     ),
-    "lerp": lambda p, out, a, b, share: p.map(
-        f.ADD_PRODUCT, out, a, p.map(f.ADD_PRODUCT, p.new(out.shape), b, a, -1), share
-    ),
+    "lerp": lambda p, out, a, b, share: p.map(f.BETWEEN, out, a, b, share),
     "pow": _power,
     "sqrt": lambda p, out, x: p.map(f.SQUARE_ROOT, out, x),
     "rsqrt": lambda p, out, x: p.map(f.QUOTIENT, out, 1, p.map(f.SQUARE_ROOT, out, x)),

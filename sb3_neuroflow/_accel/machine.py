@@ -1,7 +1,8 @@
 """Runs a tape. An instruction is a row of integers: its code, three sizes, then four operands.
 
 An operand is an address and three strides, all counted in floats. The two scans differ: their rows hold five sizes,
-then bare addresses.
+then bare addresses. ``GROUP`` gives a number of the following rows, which then take their planes in turns, and the
+number of those planes.
 """
 
 from numpy import float32, ndarray
@@ -11,6 +12,7 @@ from sb3_neuroflow._accel.jit import jit, kernel
 from sb3_neuroflow._accel.matmul import matmul
 from sb3_neuroflow._accel.simd import WIDTH, load, peek, splat, store
 
+GROUP = -1
 SUM, MATMUL, SCAN, SCAN_BACKWARD = range(elementwise.N_CODES, elementwise.N_CODES + 4)
 ROW_LENGTH = 4 + 4 * 4
 
@@ -23,16 +25,27 @@ def _across_operands(row: ndarray, field: int) -> tuple[int, int, int, int]:
 @jit
 def _sum(lines: int, length: int, at: elementwise.Four, line_strides: elementwise.Four, factor_stride: int) -> None:
     """out += a * b, summed along the last axis, where a lies densely."""
-    whole = length - length % WIDTH
+    rest = length % WIDTH
+    whole = length - rest
     for line in range(lines):
         to, x, y, _ = elementwise.moved(at, line_strides, line)
         lanes = splat(float32(0))
         for k in range(0, whole, WIDTH):
             lanes = simd.add_product(lanes, load(x + k), load(y + k) if factor_stride else splat(peek(y)))
-        total = peek(to) + simd.total(lanes)
-        for k in range(whole, length):
-            total += peek(x + k) * peek(y + k * factor_stride)
-        store(to, total)
+        if rest:
+            last = simd.load_first(y + whole, rest) if factor_stride else splat(peek(y))
+            lanes = simd.add_product(lanes, simd.load_first(x + whole, rest), last)
+        store(to, peek(to) + simd.total(lanes))
+
+
+@jit
+def _pass(row: ndarray, plane: int) -> None:
+    line_strides, strides = _across_operands(row, 2), _across_operands(row, 3)
+    at = elementwise.moved(_across_operands(row, 0), _across_operands(row, 1), plane)
+    if row[0] == SUM:
+        _sum(row[2], row[3], at, line_strides, strides[2])
+    else:
+        elementwise.apply(row[0], (row[2], row[3]), at, line_strides, strides)
 
 
 @jit
@@ -42,16 +55,16 @@ def _matrix(row: ndarray, index: int) -> tuple[int, int, int]:
 
 @kernel
 def run(tape: ndarray, scratch: int) -> None:
-    for row in tape:
+    i = 0
+    while i < len(tape):
+        row, i = tape[i], i + 1
         code = row[0]
         if code <= SUM:
-            line_strides, strides = _across_operands(row, 2), _across_operands(row, 3)
-            for plane in range(row[1]):
-                at = elementwise.moved(_across_operands(row, 0), _across_operands(row, 1), plane)
-                if code == SUM:
-                    _sum(row[2], row[3], at, line_strides, strides[2])
-                else:
-                    elementwise.apply(code, (row[2], row[3]), at, line_strides, strides)
+            first, planes = (i, row[2]) if code == GROUP else (i - 1, row[1])
+            i += row[1] if code == GROUP else 0
+            for plane in range(planes):
+                for j in range(first, i):
+                    _pass(tape[j], plane)
         elif code == MATMUL:
             matmul(
                 _matrix(row, 0), _matrix(row, 1), _matrix(row, 2), _matrix(row, 3), (row[1], row[2], row[3]), scratch

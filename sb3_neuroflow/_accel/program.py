@@ -8,7 +8,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_neuroflow._accel import machine
-from sb3_neuroflow._accel.elementwise import ADD_PRODUCT, AT_LEAST, PRODUCT
+from sb3_neuroflow._accel.elementwise import ADD_PRODUCT, AT_LEAST, FEWEST_LANES, PRODUCT
 from sb3_neuroflow._accel.simd import WIDTH
 
 Value = Tensor | float
@@ -43,7 +43,12 @@ def _loops(tensors: Sequence[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
         if loops and all(outer == n * inner for outer, inner in zip(loops[-1][1], strides, strict=True)):
             n *= loops.pop()[0]
         loops.append((n, strides))
-    loops.sort(key=lambda loop: (loop[0] >= WIDTH and max(loop[1]) <= 1, loop[0] if loop[0] < WIDTH else WIDTH))
+    loops.sort(
+        key=lambda loop: (
+            loop[0] >= FEWEST_LANES and max(loop[1]) <= 1 and (loop[0] >= WIDTH or loop[1][0] == 1),
+            min(loop[0], WIDTH),
+        )
+    )
     return [(1, (0,) * len(tensors))] * (3 - len(loops)) + loops
 
 
@@ -52,6 +57,7 @@ class Program:
         self.instructions: list[Instruction] = []
         # By storage. Their memory is the tape's to lay out, and holds floats whatever their type.
         self.temporaries: dict[int, Tensor] = {}
+        self.one = th.ones((), dtype=th.float32)
 
     def own(self, tensor: Tensor) -> Tensor:
         self.temporaries[storage_of(tensor)] = tensor
@@ -70,9 +76,11 @@ class Program:
             operands = [Operand(t, offsets[i], tuple(s[i] for _, s in inner)) for i, t in enumerate(tensors)]
             self.instructions.append(Instruction(code, tuple(n for n, _ in inner), operands))
 
-    @staticmethod
-    def _expand(values: Sequence[Value], shape: th.Size) -> list[Tensor]:
-        return [(x if isinstance(x, Tensor) else th.tensor(x, dtype=th.float32)).expand(shape) for x in values]
+    def _expand(self, values: Sequence[Value], shape: th.Size) -> list[Tensor]:
+        tensors = (
+            x if isinstance(x, Tensor) else self.one if x == 1 else th.tensor(x, dtype=th.float32) for x in values
+        )
+        return [x.expand(shape) for x in tensors]
 
     def map(self, code: int, out: Tensor, a: Value, b: Value = 1, c: Value = 1) -> Tensor:
         """out = f(a, b, c), where numbers and smaller tensors are broadcast."""
@@ -111,10 +119,23 @@ class Program:
 
     def matmul(self, out: Tensor, base: Tensor | None, left: Tensor, right: Tensor) -> None:
         """out = base + left @ right, for matrices or batches of them."""
-        if not left.shape[-1]:
+        depth, columns = right.shape[-2:]
+        if not depth or not out.numel():
             self.copy(out, 0 if base is None else base)
             return
-        base = th.zeros(out.shape[-1], dtype=th.float32) if base is None else base
+        if depth == 1:
+            self.map(ADD_PRODUCT, out, 0 if base is None else base, left, right)
+            return
+        if columns == 1 and depth >= WIDTH and right.stride(-2) == 1:
+            total = self.sum(self.new(out.shape), left, [-1], right.mT)
+            self.map(ADD_PRODUCT, out, total, 0 if base is None else base)
+            return
+        base = th.zeros(columns, dtype=th.float32) if base is None else base
+        if columns > 1 and (out.stride(-1), base.expand(out.shape).stride(-1)) != (1, 1):
+            plain = self.copy(self.new(out.shape), base)
+            self.matmul(plain, plain, left, right)
+            self.copy(out, plain)
+            return
         batches = [x if x.ndim == 3 else x[None] for x in (out, base.expand(out.shape), left, right)]
         for matrices in zip(*batches, strict=True):
             operands = [Operand(matrix, 0, (0, *matrix.stride())) for matrix in matrices]

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from sb3_neuroflow._accel import machine
 from sb3_neuroflow._accel.matmul import SCRATCH
-from sb3_neuroflow._accel.program import Instruction, NotRecordableError, Program, storage_of
+from sb3_neuroflow._accel.program import NotRecordableError, storage_of
 from sb3_neuroflow._accel.recorder import record
+from sb3_neuroflow._accel.schedule import Group, Step, schedule
 from sb3_neuroflow._accel.simd import WIDTH
 
 _LARGEST_EXACT_INTEGER = 2**24  # in float32
@@ -20,41 +21,44 @@ def _storage_size(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _can_overwrite(step: Instruction, storage: int) -> bool:
+def _can_overwrite(step: Step, storage: int) -> bool:
     """Whether each entry of that storage is read just before the result's entry at the same place is written."""
-    layouts = {
-        (operand.tensor.storage_offset() + operand.offset, operand.strides)
-        for operand in step.operands
-        if operand is step.operands[0] or storage_of(operand.tensor) == storage
-    }
+    layouts = {place[1:] for place in step.places if place is step.places[0] or place.storage == storage}
     return step.code < machine.SUM and len(layouts) == 1
 
 
-def _share_memory(program: Program, pinned: Sequence[Tensor]) -> tuple[dict[int, int], int]:
+def _share_memory(groups: list[Group], sizes: dict[int, int], pinned: Sequence[int]) -> tuple[dict[int, int], int]:
     """An offset for each temporary, and the total size. Reusing dead ones keeps the work in the CPU's cache."""
+    local = {storage: size for group in groups for storage, size in group.local.items()}
     # One extra vector keeps equal-sized blocks from competing for the same cache sets.
-    sizes = {storage_of(x): -(-_storage_size(x) // WIDTH) * WIDTH + WIDTH for x in program.temporaries.values()}
-    uses = [{storage_of(operand.tensor) for operand in step.operands} & sizes.keys() for step in program.instructions]
-    last_use = {storage: i for i, used in enumerate(uses) for storage in used}
+    blocks = {x: (-(-size // WIDTH) * WIDTH + WIDTH, x in local) for x, size in (sizes | local).items()}
+    steps, last_use = list[tuple[Step, bool]](), dict[int, int]()
+    for group in groups:
+        end = len(steps) + len(group.steps) - 1  # all else that a group uses is in use until its last piece
+        for step in group.steps:
+            last_use |= {
+                x.storage: len(steps) if x.storage in local else end for x in step.places if x.storage in sizes
+            }
+            steps.append((step, len(group.steps) > 1))
     offsets, total = {}, SCRATCH
-    for storage in dict.fromkeys(map(storage_of, pinned)):
-        offsets[storage], total, last_use[storage] = total, total + sizes[storage], -1
-    free: dict[int, list[int]] = defaultdict(list)
-    for i, (step, used) in enumerate(zip(program.instructions, uses, strict=True)):
-        dying = sorted((storage for storage in used if last_use[storage] == i), key=lambda s: offsets.get(s, -1))
-        for storage in dict.fromkeys(storage_of(operand.tensor) for operand in step.operands):
-            if storage in offsets or storage not in used:
-                continue
-            donors = [s for s in dying if s in offsets and sizes[s] == sizes[storage] and _can_overwrite(step, s)]
-            if donors:
+    for storage in dict.fromkeys(pinned):
+        offsets[storage], total, last_use[storage] = total, total + blocks[storage][0], -1
+    free, deaths = defaultdict[tuple[int, bool], list[int]](list), defaultdict[int, list[int]](list)
+    for storage, i in last_use.items():
+        deaths[i].append(storage)
+    for i, (step, grouped) in enumerate(steps):
+        for storage in dict.fromkeys(x.storage for x in step.places if x.storage in sizes and x.storage not in offsets):
+            block = blocks[storage]
+            donors = [x for x in deaths[i] if x in offsets and blocks[x] == block and _can_overwrite(step, x)]
+            if donors and grouped == (storage in local) and storage == step.places[0].storage:
                 offsets[storage] = offsets[donors[0]]
-                dying.remove(donors[0])
-            elif free[sizes[storage]]:
-                offsets[storage] = free[sizes[storage]].pop()
+                deaths[i].remove(donors[0])
+            elif free[block]:
+                offsets[storage] = free[block].pop()
             else:
-                offsets[storage], total = total, total + sizes[storage]
-        for storage in dying:
-            free[sizes[storage]].append(offsets[storage])
+                offsets[storage], total = total, total + block[0]
+        for storage in deaths[i]:
+            free[blocks[storage]].append(offsets[storage])
     return offsets, total
 
 
@@ -69,19 +73,25 @@ class Tape:
 
     def __init__(self, function: Callable[..., Sequence[Tensor]], example: Sequence[Tensor]) -> None:
         program, results = record(function, example)
-        offsets, size = _share_memory(program, [*example, *results])
+        sizes = {storage: _storage_size(x) for storage, x in program.temporaries.items()}
+        pinned = [storage_of(x) for x in (*example, *results)]
+        groups = schedule(program.instructions, sizes, pinned, [storage_of(program.one)])
+        offsets, size = _share_memory(groups, sizes, pinned)
         memory = th.zeros(size, dtype=th.float32)
         self._scratch, self._keep_alive = memory.data_ptr() // 4, [memory]
         self.outside: list[Tensor] = []
-        addresses = {storage: self._scratch + offset for storage, offset in offsets.items()}
-        self._rows = np.zeros((len(program.instructions), machine.ROW_LENGTH), np.int64)
-        for row, (code, sizes, operands) in zip(self._rows, program.instructions, strict=True):
-            numbers = [code, *sizes]
-            for tensor, offset, strides in operands:
-                if storage_of(tensor) not in addresses:
-                    addresses[storage_of(tensor)] = self._hold(tensor)
-                numbers += [addresses[storage_of(tensor)] + int(tensor.storage_offset()) + offset, *strides]
-            row[: len(numbers)] = numbers
+        found = {storage_of(x.tensor): x.tensor for step in program.instructions for x in step.operands}
+        addresses = {storage: self._hold(x) for storage, x in found.items() if storage not in sizes}
+        addresses |= {storage: self._scratch + offset for storage, offset in offsets.items()}
+        rows = []
+        for group in groups:
+            rows += [[machine.GROUP, len(group.steps), group.pieces]] * (len(group.steps) > 1)
+            for code, lengths, places, _ in (*group.steps, *group.rest):
+                rows.append(
+                    [code, *lengths, *(n for x in places for n in (addresses[x.storage] + x.offset, *x.strides))]
+                )
+        self._rows = np.array([row + [0] * (machine.ROW_LENGTH - len(row)) for row in rows], np.int64)
+        self._rows = self._rows.reshape(-1, machine.ROW_LENGTH)
 
         def view(x: Tensor) -> np.ndarray:
             return memory.as_strided(x.shape, x.stride(), offsets[storage_of(x)] + x.storage_offset()).numpy()
