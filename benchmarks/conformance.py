@@ -21,13 +21,8 @@ from sb3_neuroflow import NeuroFlow
 REFUSED, INTERNALS, SPACE = "a refused feature", "SAC's or DQN's internals", "a space that we accept and they refuse"
 # Test id, with round brackets for square ones -> (kind, detail). A listed test must fail, and any other must pass.
 EXPECTED_FAILURES = {
-    "test_her.py::*": (REFUSED, "HER"),
-    "test_callbacks.py::test_eval_success_logging": (REFUSED, "HER"),
-    "test_vec_normalize.py::test_her_normalization": (REFUSED, "HER"),
-    "test_sde.py::*": (REFUSED, "gSDE"),
-    "test_spaces.py::test_sde_multi_dim": (REFUSED, "gSDE"),
-    "test_run.py::test_offpolicy_multi_env(SAC)": (REFUSED, "gSDE"),
-    "test_save_load.py::test_save_load_policy(True-*-SAC)": (REFUSED, "gSDE"),
+    "test_her.py::test_performance_her(*": (REFUSED, "epsilon-greedy exploration"),
+    "test_her.py::test_save_load_replay_buffer(True-*": (INTERNALS, "expects a warning that an episode was cut short"),
     "test_save_load.py::test_warn_buffer(True-*": (REFUSED, "optimize_memory_usage"),
     "test_n_step_replay.py::test_n_steps_*": (REFUSED, "stock buffer classes"),
     "test_n_step_replay.py::test_run(*": (INTERNALS, "expects an NStepReplayBuffer"),
@@ -35,7 +30,7 @@ EXPECTED_FAILURES = {
     "test_gae.py::test_infinite_horizon(*-SAC)": (INTERNALS, "calls the actor and critic without a state"),
     "test_run.py::test_warn_dqn_multi_env": (INTERNALS, "DQN's warning about its target interval"),
     "test_save_load.py::test_save_load_pytorch_var": (INTERNALS, "reads log_ent_coef"),
-    "test_save_load.py::test_save_load_policy(False-*-SAC)": (INTERNALS, "uses the actor as a policy"),
+    "test_save_load.py::test_save_load_policy(*-SAC)": (INTERNALS, "uses the actor as a policy"),
     "test_save_load.py::test_save_load_q_net(*": (INTERNALS, "reads q_net"),
     "test_save_load.py::test_save_load_no_target_params": (INTERNALS, "loads DQN's pre-2.4 optimiser"),
     "test_train_eval_mode.py::test_*_batch_norm": (INTERNALS, "reads q_net, or the target's own extractor"),

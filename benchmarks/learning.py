@@ -2,22 +2,23 @@
 
 import argparse
 
-from benchmarks import report, runs
-from benchmarks.suites import SUITES
+from benchmarks import report, runs, suites
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("suite", choices=[*suites.SUITES, *suites.OWN_MODULES])
     parser.add_argument("--only", nargs="+", metavar="ENV", help="train only on these envs")
     parser.add_argument("--labels", nargs="+", help="train only the runs with these labels")
     parser.add_argument("--seeds", type=int, nargs="+", help="train only these seeds")
     parser.add_argument("--workers", type=int, default=2, help="runs at a time")
     args = parser.parse_args()
-    filters = dict(env=args.only, label=args.labels, seed=args.seeds)
-    wanted = list(SUITES[args.suite]())
-    for name, values in filters.items():
-        wanted = [run for run in wanted if values is None or getattr(run, name) in values]
+    filters = args.labels, args.only, args.seeds
+    wanted = {
+        key: call
+        for key, call in suites.calls(args.suite).items()
+        if all(values is None or part in values for part, values in zip(key, filters, strict=True))
+    }
     runs.complete(args.suite, wanted, args.workers)
     report.publish(args.suite)
 

@@ -1,5 +1,6 @@
 """Turn saved results into the docs' tables. In a page, ``<!-- NAME -->`` and ``<!-- end -->`` enclose each."""
 
+import importlib
 import json
 import re
 from functools import partial
@@ -98,6 +99,69 @@ def ensembles():
     return _table(["Task", "Noise", "Ensemble", "Median member", "Best member", "Each member"], rows)
 
 
+def ablations():
+    rows = [
+        [x, *(_each(runs.select("ablations", x, env)) or "not run" for env in suites.ABLATED)] for x in suites.ABLATIONS
+    ]
+    return _table(["Setting", *(f"{env}, {steps // 1000}k" for env, steps in suites.ABLATED.items())], rows)
+
+
+def _by_key(suite, goal):
+    """A row for each task and label."""
+    keys = sorted(dict.fromkeys(key[:2] for key in suites.calls(suite)), key=lambda key: key[1])
+    rows = [[env, label, *_against(runs.select(suite, label, env), goal)] for label, env in keys]
+    return _table(["Task", "Setting", "Steps", "Goal", "Median", "Met", "Each seed"], rows)
+
+
+def critic_view():
+    rows = []
+    for label in suites.HALF_BLIND:
+        results = runs.select("critic_view", label, "HalfBlindCheetah-v0")
+        reached = [
+            next((f"{x[0] // 1000}k" for x in r["curve"] if x[2] >= 1500), f"not in {r['steps'] // 1000}k")
+            for r in results
+        ]
+        rows.append([label, ", ".join(reached) or "not run", _each(results)])
+    return _table(["Setting", "Steps until a return of 1500", "Final return"], rows)
+
+
+def sac_entries():
+    results = runs.load("sac_entries")
+    trained = ", ".join(dict.fromkeys(result["env"] for result in results))
+    car = _each(runs.select("sac_entries", "sac.yml", "MountainCarContinuous-v0"))
+    return f"These entries trained: {trained}. MountainCarContinuous-v0 scored {car}."
+
+
+_PLANT = {
+    "offline": ("Error after learning from the tuned loop's logs, over the loop's", 1.05),
+    "sluggish": ("The same for a sluggish, noisy loop", 0.8),
+    "offline_offset": ("Steady offset after learning from the tuned loop's logs, in degrees", None),
+    "worst_episode": ("The worst episode while going live, over the loop's error on it", 1.5),
+    "live": ("Error after 30k live steps, over the loop's", 0.92),
+    "movement": ("The heater's movement then, over the loop's", 2),
+    "offset": ("Steady offset then, in degrees", 0.1),
+    "worst_offset": ("The same on the worst of the 30 tanks", None),
+    "false_alarms": ("Share of healthy episodes with an alarm", 0.05),
+    "stuck_sensor": ("Share of stuck sensors that raise one", None),
+    "weak_heater": ("Share of heaters at half their gain that raise one", None),
+}
+
+
+def plant():
+    results, rows = runs.select("plant", "", "Tank"), []
+    for key, (name, most) in _PLANT.items():
+        middle = median(result[key] for result in results)
+        met = "" if most is None else "yes" if middle <= most else "**no**"
+        rows.append([name, most or "", f"**{middle:.2f}**", met, _each(results, key)])
+    return _table(["Measure", "At most", "Median", "Met", "Each seed"], rows)
+
+
+def offline():
+    envs, keys = dict.fromkeys(x["env"] for x in runs.load("offline")), ("sampled", "logged", "ours", "peer", "seconds")
+    rows = [[env, *(_each(runs.select("offline", "", env), key) for key in keys)] for env in envs]
+    return _table(["Task", "The log", "Its policy, deterministic", "NeuroFlow", "d3rlpy", "Seconds"], rows)
+
+
 def speed():
     rows = []
     for row in (row for section in json.loads((runs.RESULTS / "speed.json").read_text()).values() for row in section):
@@ -113,7 +177,11 @@ def speed():
 TABLES = {name: {name: partial(_scores, name, "defaults", tasks)} for name, tasks in suites.ON_DEFAULTS.items()}
 TABLES["core"]["race"], TABLES["memory"]["cells"] = race, cells
 TABLES["zoo"] = {"zoo": partial(_scores, "zoo", "NeuroFlow", suites.ZOO), "race": race}
-TABLES |= {make.__name__: {make.__name__: make} for make in (features, ensembles, speed)}
+TABLES |= {
+    make.__name__: {make.__name__: make}
+    for make in (features, ensembles, speed, ablations, critic_view, sac_entries, plant, offline)
+}
+TABLES |= {name: {name: partial(_by_key, name, goal)} for name, goal in (("goals", 0.9), ("agents", -12))}
 
 
 def publish(suite):
@@ -129,5 +197,7 @@ def publish(suite):
                 page.write_text(slot.sub(lambda match, table=table: f"{match[1]}\n{table}\n\n{match[2]}", text))
     if suite in curves.DRAWN:
         curves.learning_curves().savefig(DOCS / "images" / "learning_curves.png", dpi=100)
+    if suite == "plant":
+        importlib.import_module("benchmarks.plant").picture().savefig(DOCS / "images" / "plant.png", dpi=100)
     if "race" in TABLES[suite]:
         curves.race({env: racers(env) for env in suites.MEMORY_TASKS}).savefig(DOCS / "images" / "race.png", dpi=100)

@@ -1,20 +1,26 @@
 """One training run, scored, and the store that makes a list of them resumable."""
 
 import argparse
+import contextlib
 import json
 import multiprocessing
 import os
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 RESULTS = Path(__file__).parent / "results"
 MODELS = Path(__file__).parents[1] / "runs"  # final checkpoints, which git ignores
 EVALUATION_SEED = 1_000_000
 HOLD = 3  # evaluations in a row
+
+Key = tuple[str, str, int]  # a run's label, env and seed
+Call = tuple[Any, ...]  # a function that returns the run's result, and its arguments
 
 
 @dataclass(frozen=True)
@@ -31,9 +37,10 @@ class Run:
     curve_episodes: int = 10
     stop_at: float | None = None  # stop once this return has held
     max_seconds: float = float("inf")
+    patches: tuple[tuple[str, object], ...] = ()  # constants of the package to replace, for an ablation
 
     @property
-    def key(self) -> tuple[str, str, int]:
+    def key(self) -> Key:
         return self.label, self.env, self.seed
 
     @property
@@ -50,7 +57,6 @@ def seconds_until_held(curve: list[list[float]], target: float) -> float | None:
 
 
 def _train(run: Run, folder: str) -> dict[str, Any]:
-    import torch as th
     import yaml
     from rl_zoo3.exp_manager import ExperimentManager
     from stable_baselines3.common.vec_env import sync_envs_normalization
@@ -59,7 +65,6 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
     from sb3_neuroflow import zoo
     from sb3_neuroflow.evaluation import score
 
-    th.set_num_threads(1)
     zoo.register()
     config = None
     if run.settings is not None:
@@ -103,12 +108,19 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
     return result
 
 
-def execute(run: Run) -> dict[str, Any]:
-    import contextlib
-    import tempfile
+def train(run: Run) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as patches:
+        for name, value in run.patches:
+            patches.enter_context(mock.patch(f"sb3_neuroflow.{name}", value))
+        return _train(run, folder)
 
-    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        return dict(label=run.label, env=run.env, seed=run.seed) | _train(run, folder)
+
+def execute(key: Key, call: Call) -> dict[str, Any]:
+    import torch as th
+
+    th.set_num_threads(1)
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        return dict(zip(("label", "env", "seed"), key, strict=True)) | call[0](*call[1:])
 
 
 def load(suite: str) -> list[dict[str, Any]]:
@@ -126,14 +138,14 @@ def select(suite: str, label: str, env: str) -> list[dict[str, Any]]:
     return sorted((r for r in load(suite) if (r["label"], r["env"]) == (label, env)), key=lambda r: r["seed"])
 
 
-def complete(suite: str, runs: list[Run], workers: int) -> None:
+def complete(suite: str, calls: dict[Key, Call], workers: int) -> None:
     """Do the runs that have no result yet, each in a fresh process on one thread, and save each as it ends."""
     done = {(r["label"], r["env"], r["seed"]) for r in load(suite)}
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["rl_zoo3.exp_manager", "torch._dynamo"])  # imports that every algorithm pays alike
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-        for future in as_completed([pool.submit(execute, run) for run in runs if run.key not in done]):
+        for future in as_completed([pool.submit(execute, key, call) for key, call in calls.items() if key not in done]):
             result = future.result()
             append(suite, result)
             print({name: value for name, value in result.items() if name != "curve"}, flush=True)

@@ -1,12 +1,13 @@
 """The learning runs behind the docs' tables. Seeds from 100 up were used for tuning; these never were."""
 
+import importlib
 from functools import partial
 from importlib.resources import files
 from typing import NamedTuple
 
 import yaml
 
-from benchmarks.runs import Run
+from benchmarks.runs import Run, train
 
 FIVE, THREE = range(5), range(3)
 REPEAT_FIRST = "popgym-RepeatFirstEasy-v0"
@@ -88,6 +89,19 @@ RACE = {
 MEMORY_TASKS = list(RACE)[:3]
 ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1"]
 CELLS = {"defaults": "liquid", "CfC": "cfc", "GRU": "gru"}  # label -> cell
+ABLATED = {"walker-run-v0": 20_000, "HalfCheetahPositions-v0": 20_000}  # env -> steps
+# label -> (constants of the package, arguments)
+ABLATIONS = {
+    "the defaults": ({}, {}),
+    "the critics do not predict the next step": ({"learning.rule.OUTLOOK_WEIGHT": 0.0}, {}),
+    "steps of any age are drawn alike": ({"learning.plan.RECENCY": 1.0}, {}),
+    "the heads hold whole values": ({"networks.units.CENTRING": 0.0}, {}),
+    "one-step returns": ({}, dict(n_steps=1)),
+}
+HALF_BLIND = {
+    "critic_only": dict(critic_only=["true_state"]),
+    "without the true state": dict(env_wrapper=[{"gymnasium.wrappers.FilterObservation": dict(filter_keys=["seen"])}]),
+}
 
 
 def defaults(steps, **changes):
@@ -159,4 +173,40 @@ def features():
             yield from runs(label, env, THREE, steps, prioritized_replay=flag, **changes)
 
 
-SUITES = {name: partial(on_defaults, name) for name in ON_DEFAULTS} | {"zoo": zoo, "features": features}
+def ablations():
+    for seed in THREE:
+        for env, steps in ABLATED.items():
+            for label, (patches, changes) in ABLATIONS.items():
+                yield Run(
+                    label, env, seed, settings=defaults(steps, **changes), episodes=10, patches=(*patches.items(),)
+                )
+
+
+def critic_view():
+    for seed in THREE:
+        for label, changes in HALF_BLIND.items():
+            options = dict(settings=defaults(20_000, **changes), curve_every=1000, curve_episodes=2, episodes=10)
+            yield Run(label, "HalfBlindCheetah-v0", seed, **options)
+
+
+def sac_entries():
+    """The zoo's entries for SAC as they are. MountainCarContinuous runs in full, and the rest briefly."""
+    import gymnasium as gym
+
+    for env, entry in yaml.safe_load((files("rl_zoo3") / "hyperparams" / "sac.yml").read_text()).items():
+        if env == "MountainCarContinuous-v0":
+            yield from (Run("sac.yml", env, seed, settings=entry) for seed in THREE)
+        elif env in gym.registry and "Fetch" not in env:
+            steps = int(float(entry.get("learning_starts", 1000))) + 130
+            yield Run("sac.yml", env, 0, settings=entry | dict(n_timesteps=steps), episodes=1)
+
+
+SUITES = {name: partial(on_defaults, name) for name in ON_DEFAULTS}
+SUITES |= dict(zoo=zoo, features=features, ablations=ablations, critic_view=critic_view, sac_entries=sac_entries)
+OWN_MODULES = ("plant", "offline", "goals", "agents")  # suites that do not train through the zoo
+
+
+def calls(suite):
+    if suite in OWN_MODULES:
+        return importlib.import_module(f"benchmarks.{suite}").calls()
+    return {run.key: (train, run) for run in SUITES[suite]()}

@@ -165,6 +165,17 @@ def first_entries(env_id, count, render_mode=None):
     return gym.wrappers.TransformObservation(env, lambda observation: np.float32(observation[:count]), space)
 
 
+def half_blind(env_id, count, noise, render_mode=None):
+    """The key "seen" holds the first entries of the observation, with noise, and "true_state" holds it whole."""
+    env = gym.make(env_id)
+    space = spaces.Dict(seen=spaces.Box(-np.inf, np.inf, (count,)), true_state=env.observation_space)
+
+    def observe(state):
+        return dict(seen=np.float32(state[:count] + env.np_random.normal(0, noise, count)), true_state=state)
+
+    return gym.wrappers.TransformObservation(env, observe, space)
+
+
 class Glitch(gym.Wrapper):
     """Pendulum, where at step 1,500 of training one reading or one reward is absurd."""
 
@@ -232,6 +243,7 @@ _register("PendulumWildReading", lambda: Glitch(reading=99_999))
 _register("PendulumWildReward", lambda: Glitch(reward=-1e6))
 _register("RareChoice", RareChoice, 1000)
 _register("Fading", Fading, 100)
+_register("HalfBlindCheetah", half_blind, env_id="HalfCheetah-v5", count=8, noise=0.1)
 _register("Cue100", Recall, delay=100)
 _register("Cue500", Recall, delay=500)
 _register("HalfCheetahPositions", first_entries, env_id="HalfCheetah-v5", count=8)

@@ -16,7 +16,7 @@ _HOMES = {"NeuroFlow": "neuroflow", "Controller": "acting.controller", "Ensemble
 
 def __getattr__(name: str) -> object:
     """Import on first use, so that ``neuroflow --help`` does not wait for torch."""
-    if name in ("evaluation", "export", "inspection", "replay", "zoo"):
+    if name in ("envs", "evaluation", "export", "inspection", "logs", "replay", "zoo"):
         return import_module(f"{__name__}.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,17 +1,21 @@
 """Scoring models: SB3's evaluation extended to action masks and costs, and scores on seeded episodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
+from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common import callbacks, evaluation
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_neuroflow.spaces.envs import action_masks, has_action_masks
+from sb3_neuroflow.envs.wrappers import with_flat_observations
+from sb3_neuroflow.spaces.envs import has_action_masks
+from sb3_neuroflow.spaces.team import IDLE
 
 MAX_EPISODE_STEPS = 100_000
 
@@ -26,7 +30,7 @@ class WithMasks:
         return getattr(self._model, name)
 
     def predict(self, *args: Any, **kwargs: Any) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        kwargs["action_masks"] = action_masks(self._env)
+        kwargs["action_masks"] = get_action_masks(self._env)
         return self._model.predict(*args, **kwargs)
 
 
@@ -39,7 +43,8 @@ def evaluate_policy(
     model: PolicyPredictor, env: gym.Env | VecEnv, *args: Any, **kwargs: Any
 ) -> tuple[float, float] | tuple[list[float], list[int]]:
     """SB3's ``evaluate_policy``, keeping both the recurrent state and the env's action masks."""
-    vec_env = env if isinstance(env, VecEnv) else DummyVecEnv([lambda: env])
+    flat = with_flat_observations(env)
+    vec_env = flat if isinstance(flat, VecEnv) else DummyVecEnv([lambda: flat])
     return evaluation.evaluate_policy(with_masks(model, vec_env), vec_env, *args, **kwargs)
 
 
@@ -68,7 +73,7 @@ class EvalCallback(callbacks.EvalCallback):
     def _log_success_callback(self, locals_: dict[str, Any], globals_: dict[str, Any]) -> None:
         super()._log_success_callback(locals_, globals_)
         limit, env, info = getattr(self.model, "cost_limit", None), locals_["i"], locals_["info"]
-        if limit is None:
+        if limit is None or IDLE in info:
             return
         if "cost" not in info:
             raise ValueError(
@@ -131,11 +136,20 @@ class Score:
         return float(stats.t.ppf(0.975, n - 1) * np.std(self.returns, ddof=1) / np.sqrt(n)) if n > 1 else None
 
 
-def score(agent: PolicyPredictor, env: VecEnv, episodes: int, seed: int, deterministic: bool = True) -> Score:
+def score(
+    agent: PolicyPredictor,
+    env: VecEnv,
+    episodes: int,
+    seed: int,
+    deterministic: bool = True,
+    on_episodes: Callable[[int], object] = lambda count: None,
+) -> Score:
     """Play episodes with the seeds ``seed``, ``seed + 1``, and so on. ``agent`` has SB3's ``predict``.
 
     As in SB3's ``evaluate_policy``, a ``Monitor`` decides where an episode ends and what it earned. Wrappers outside
     it may clip the rewards, or end an episode at each lost life.
+
+    :param on_episodes: is told how many more episodes have ended, for a progress bar
     """
     agent, totals, has_cost = with_masks(agent, env), [], False
     monitored = env.env_is_wrapped(Monitor)[0]
@@ -155,7 +169,9 @@ def score(agent: PolicyPredictor, env: VecEnv, episodes: int, seed: int, determi
                 if "episode" in infos[i]:
                     total[i, :2] = infos[i]["episode"]["r"], infos[i]["episode"]["l"]
                 # A wrapper that ended the episode for good has also reset the monitor.
-                running[i] = monitored and "episode" not in infos[i] and bool(env.get_attr("rewards", int(i))[0])
+                goes_on = monitored and "episode" not in infos[i]
+                running[i] = goes_on and (IDLE in infos[i] or bool(env.get_attr("rewards", int(i))[0]))
+                on_episodes(int(not running[i]))
         totals.append(total[: episodes - first])
     returns, lengths, costs = np.concatenate(totals).T
     return Score(returns.tolist(), lengths.astype(int).tolist(), costs.tolist() if has_cost else None)

@@ -1,33 +1,51 @@
 """``NeuroFlow``: takes SB3's arguments and calls, and hands the work to a collector and a learner."""
 
 import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_neuroflow import acceleration, checks
 from sb3_neuroflow.acting.answers import Answers, Question, Values, ask_trajectory
 from sb3_neuroflow.acting.collector import Choice, Collector, Episodes
 from sb3_neuroflow.acting.controller import Controller
+from sb3_neuroflow.envs.wrappers import with_flat_observations
 from sb3_neuroflow.interrupts import InterruptGuard
 from sb3_neuroflow.learning import refresh
 from sb3_neuroflow.learning.learner import Learner, Run
 from sb3_neuroflow.learning.multiplier import Multiplier
 from sb3_neuroflow.networks.policy import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy, Traits
-from sb3_neuroflow.persistence import PersistentAlgorithm
-from sb3_neuroflow.replay import SequenceReplayBuffer
-from sb3_neuroflow.settings import NAMES, Settings, SettingsReader, check_names, policy_arguments
+from sb3_neuroflow.offline import OfflineAlgorithm
+from sb3_neuroflow.replay import HindsightBuffer, SequenceReplayBuffer
+from sb3_neuroflow.settings import (
+    NAMES,
+    Settings,
+    SettingsReader,
+    check_names,
+    policy_arguments,
+    refuse_ppo_arguments,
+    traits_of,
+)
 from sb3_neuroflow.spaces import action_type
-from sb3_neuroflow.spaces.envs import check_env, has_action_masks
+from sb3_neuroflow.spaces.envs import attribute, check_env, has_action_masks, with_any_bounds
+from sb3_neuroflow.spaces.nested import flat_space
 from sb3_neuroflow.spaces.observations import ElapsedTime, Observation, ObservationLayout
+from sb3_neuroflow.spaces.team import IDLE
+
+_SDE_GAIN = 1.5  # SAC sums gSDE's noise over its last layer, which raises the log of its size by about this much
 
 
 @dataclass
@@ -38,7 +56,7 @@ class _Rollout:
     unit: TrainFrequencyUnit
 
 
-class NeuroFlow(PersistentAlgorithm):
+class NeuroFlow(OfflineAlgorithm):
     """Soft Actor-Critic with small, sparse, recurrent liquid networks, for continuous and discrete actions.
 
     Arguments that SB3's SAC has keep their meaning; ``docs/parameters.md`` describes them all.
@@ -89,6 +107,7 @@ class NeuroFlow(PersistentAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
+        smoothness: float = Settings.smoothness,
         sequence_length: int | None = Settings.sequence_length,
         burn_in: int = Settings.burn_in,
         critic_learning_rate: float | Schedule | None = Settings.critic_learning_rate,
@@ -101,17 +120,21 @@ class NeuroFlow(PersistentAlgorithm):
         cost_limit: float | None = Settings.cost_limit,
         cost_gains: tuple[float, float, float] = Settings.cost_gains,
         elapsed_time: ElapsedTime = Settings.elapsed_time,
+        critic_only: Sequence[str] | None = Settings.critic_only,
         compile: bool | str = Settings.compile,
         **unknown: object,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in NAMES}
+        refuse_ppo_arguments(policy, n_steps, unknown, policy_kwargs or ())
         check_names(unknown, NeuroFlow)
         if isinstance(policy, str):
             checks.one_of("policy", policy, self.policy_aliases)
         if env is not None:
             env = maybe_make_env(env, verbose)
+            if policy in ("MlpPolicy", "CnnPolicy") and isinstance(env.observation_space, spaces.Tuple):
+                policy = "MultiInputPolicy"  # SB3 asks for that name, since a Tuple becomes a Dict
             # Our errors name the remedy, so they come before SB3's assertions.
-            ObservationLayout(env.observation_space)
+            ObservationLayout(flat_space(env.observation_space))
             action_type(env.action_space)
         elif _init_setup_model:
             raise ValueError("NeuroFlow needs an env, to read its spaces. Pass one, or use NeuroFlow.load().")
@@ -129,8 +152,14 @@ class NeuroFlow(PersistentAlgorithm):
         vars(self).update(
             given, policy_kwargs=dict(policy_kwargs or {}), replay_buffer_kwargs=dict(replay_buffer_kwargs or {})
         )
+        if isinstance(strategy := self.replay_buffer_kwargs.get("goal_selection_strategy"), Enum):
+            self.replay_buffer_kwargs["goal_selection_strategy"] = strategy.name.lower()  # an enum is saved as code
+        if checks.number("smoothness", smoothness, 0):
+            self.policy_kwargs.setdefault("integral_action", True)
         self.cost_multiplier = Multiplier()
         self.uses_action_masks = self.env is not None and has_action_masks(self.env)
+        if critic_only is None:
+            self.critic_only = attribute(self.env, "critic_only") or ()
         self._requested_device = device
         self._rng: np.random.Generator | None = None
         self._episodes: Episodes | None = None  # None where the envs must be reset before the next step
@@ -139,6 +168,10 @@ class NeuroFlow(PersistentAlgorithm):
         if _init_setup_model:
             self._setup_model()
             self._attach_env()
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OfflineAlgorithm._wrap_env(with_flat_observations(env), verbose, monitor_wrapper)
 
     def _forget_helpers(self) -> None:
         """All that can be rebuilt. It points into this model's own memory, so it is neither saved nor copied."""
@@ -174,6 +207,11 @@ class NeuroFlow(PersistentAlgorithm):
         policy = cast(
             MlpLiquidPolicy, self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **options)
         )
+        if self.use_sde and "log_std_init" in self.policy_kwargs:
+            policy.start_noise_at(checks.number("log_std_init", self.policy_kwargs["log_std_init"]) + _SDE_GAIN)
+        if (agents := attribute(self.env, "agent_spaces")) is not None:
+            policy.labels["agents"] = {str(name): pair for name, pair in agents.items()}
+            policy.labels["agent_choices"] = attribute(self.env, "agent_choices")
         self.policy = policy.place(self._requested_device)
         if policy.device.type != self.device.type:
             self.device = policy.device
@@ -187,11 +225,13 @@ class NeuroFlow(PersistentAlgorithm):
                 warnings.warn(shortage, stacklevel=3)
 
     def _traits(self) -> Traits:
-        return Traits(self.elapsed_time, self.uses_action_masks, self.cost_limit is not None)
+        return traits_of(vars(self))
 
     def _empty_buffer(self) -> SequenceReplayBuffer:
         options: dict[str, Any] = (
-            self._traits()._asdict() | self.replay_buffer_kwargs | dict(device=self.device, n_envs=self.n_envs)
+            dict(zip(("elapsed_time", "uses_masks", "has_cost"), self._traits(), strict=False))
+            | self.replay_buffer_kwargs
+            | dict(device=self.device, n_envs=self.n_envs)
         )
         options["state_widths"] = self.policy.state_layout.memory_widths
         buffer_class = self._settings.settings.replay_buffer_class or SequenceReplayBuffer
@@ -210,6 +250,8 @@ class NeuroFlow(PersistentAlgorithm):
             learner = self._learner = Learner(policy, reader.settings)
         if self.replay_buffer is not None and self.replay_buffer.state_widths != policy.state_layout.memory_widths:
             self._follow_sizes(policy.state_layout.memory_widths)
+        if isinstance(buffer := self.replay_buffer, HindsightBuffer) and self.env not in (None, buffer.env):
+            buffer.attach(self.env)
         if not reader.is_current(vars(self)):
             before, now = reader.settings, reader.read_again(vars(self), learner.check)
             if now.seed != before.seed:
@@ -251,7 +293,10 @@ class NeuroFlow(PersistentAlgorithm):
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         self.sync_statistics()
         env = self._wrap_env(env, self.verbose)
+        env = with_any_bounds(env, self.observation_space) if self._bounds_unknown else env
         check_env(env, self.uses_action_masks)
+        if self.env is None:
+            self.n_envs = env.num_envs
         super().set_env(env, force_reset)
         self._rollout.frequency = 0
 
@@ -277,8 +322,9 @@ class NeuroFlow(PersistentAlgorithm):
         total_timesteps = checks.count("total_timesteps", total_timesteps)
         collector, (settings, learner), buffer = self._attach_env(), self._current(), self.replay_buffer
         buffer.adapt(self.n_envs, buffer.capacity)
-        if shortage := buffer.memory_shortage(buffer.sequences.count + total_timesteps):
+        if shortage := buffer.memory_shortage(buffer.sequences.count - buffer.logged + total_timesteps):
             raise ValueError(shortage)
+        self._prepare_to_go_live()
         if reset_num_timesteps:
             self._current_progress_remaining = 1.0
         learner.prepare(settings, self._run())
@@ -308,8 +354,7 @@ class NeuroFlow(PersistentAlgorithm):
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         callback.on_training_start(dict(locals()), globals())
-        has_extractor = self.critic.features_extractor is not None
-        with self._guard.listening(), acceleration.limited_threads(keep_torch_threads=has_extractor):
+        with self._working():
             while self.num_timesteps < total_timesteps and self._collect_and_train(callback, log_interval):
                 pass
         callback.on_training_end()
@@ -317,6 +362,12 @@ class NeuroFlow(PersistentAlgorithm):
             "callback", None
         )  # a cycle, which would keep a dropped model's memory until a full collection
         return self
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        has_extractor = self.critic.features_extractor is not None
+        with self._guard.listening(), acceleration.limited_threads(keep_torch_threads=has_extractor):
+            yield
 
     def _collect_and_train(self, callback: BaseCallback, log_interval: int) -> bool:
         """Returns False if a callback stopped the run."""
@@ -327,7 +378,8 @@ class NeuroFlow(PersistentAlgorithm):
             self._episodes = collector.begin(cast(Observation, self._last_obs))
             if settings.action_noise is not None:
                 settings.action_noise.reset()
-        self._rollout = _Rollout(*cast(TrainFreq, settings.train_freq))
+        self._rollout, buffer = _Rollout(*cast(TrainFreq, settings.train_freq)), self.replay_buffer
+        collected = buffer.collected
         try:
             rollout = self.collect_rollouts(
                 collector.env,
@@ -346,8 +398,9 @@ class NeuroFlow(PersistentAlgorithm):
             self._episodes = self._choice = None  # the envs may be anywhere
             raise
         settings = self._current()[0]
-        updates = settings.gradient_steps if settings.gradient_steps >= 0 else rollout.episode_timesteps
-        if updates and rollout.episode_timesteps and self.replay_buffer.collected > settings.learning_starts:
+        stored = buffer.collected - collected  # idle agents' rows do not count
+        updates = settings.gradient_steps if settings.gradient_steps >= 0 else stored
+        if updates > 0 and stored and self.replay_buffer.collected > settings.learning_starts:
             self.train(gradient_steps=updates, batch_size=settings.batch_size)
         return True
 
@@ -364,9 +417,13 @@ class NeuroFlow(PersistentAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         (collector, episodes), collected = self._collecting(), self.replay_buffer.collected
         # A trained policy never goes back to random actions, even to refill an empty buffer.
-        warm_up = collected / learning_starts if self._n_updates == 0 and collected < learning_starts else None
+        warming = self._n_updates == 0 and collected < learning_starts and not (self.use_sde and self.use_sde_at_warmup)
+        warm_up = collected / learning_starts if warming else None
         rng = cast(np.random.Generator, self._rng)
-        self._choice = collector.choose(episodes, rng, warm_up, action_noise, self._settings.settings.burst_probability)
+        bursts = self._settings.settings.burst_probability
+        if bursts is None and (self.use_sde or self._live_steps is not None):
+            bursts = 0.0  # gSDE is the user's own way to search, and a real plant is not searched
+        self._choice = collector.choose(episodes, rng, warm_up, action_noise, bursts, self.use_sde)
         return collector.policy.actions.to_env(self._choice.stored), self._choice.stored
 
     def _store_transition(  # type: ignore[override]
@@ -381,9 +438,13 @@ class NeuroFlow(PersistentAlgorithm):
         collector, before = self._collecting()
         with self._guard:
             choice, self._choice = collector.with_action(before, self._choice, buffer_action), None
-            outcome = new_obs, reward, dones, infos
+            choice, outcome = collector.with_overrides(choice, infos), (new_obs, reward, dones, infos)
             self._episodes, costs = collector.store(replay_buffer, before, choice, outcome, self.num_timesteps)
             self._episodes_step = self.num_timesteps
+            idle = sum(IDLE in info for info in infos)
+            self._episode_num -= idle  # SB3 is about to count each row that is done
+            if self._live_steps is not None:
+                self._live_steps += len(dones) - idle
             if self._last_obs is not None:  # or a callback has asked for a reset
                 self._last_obs = new_obs
             if costs and replay_buffer.has_cost:
@@ -396,18 +457,19 @@ class NeuroFlow(PersistentAlgorithm):
 
     def _run(self) -> Run:
         rng = cast(np.random.Generator, self._rng)
-        return Run(self.num_timesteps, self._current_progress_remaining, self._n_updates, rng, self.cost_multiplier)
+        if self._live_steps is None and self.replay_buffer.logged:
+            self._live_steps = 0
+        progress = self.num_timesteps, self._current_progress_remaining, self._n_updates
+        return Run(*progress, rng, self.cost_multiplier, self._live_steps)
 
     def train(self, gradient_steps: int, batch_size: int | None = None) -> None:
         """Make ``gradient_steps`` updates from the buffer."""
         (settings, learner), buffer, run = self._current(), self.replay_buffer, self._run()
         updates = checks.count("gradient_steps", gradient_steps, 1)
         if not buffer.sequences.count:
-            raise ValueError(
-                "The replay buffer is empty. Call learn(), load_replay_buffer() or replay_buffer.add() first."
-            )
+            raise ValueError("The replay buffer is empty. Call learn(), add_episodes() or load_replay_buffer() first.")
         with self._guard:
-            if learner.catch_up(settings, buffer, self.cost_multiplier) and self._episodes is not None:
+            if learner.catch_up(settings, buffer, run) and self._episodes is not None:
                 self._recompute_live_memories(self._episodes, settings)
         try:
             report = learner.train(

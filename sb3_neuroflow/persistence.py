@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch as th
@@ -16,8 +17,9 @@ from sb3_neuroflow import settings
 from sb3_neuroflow.acting.collector import Episodes
 from sb3_neuroflow.learning.learner import Learner
 from sb3_neuroflow.learning.multiplier import Multiplier
-from sb3_neuroflow.networks.policy import MlpLiquidPolicy, Traits
-from sb3_neuroflow.replay import SequenceReplayBuffer
+from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.replay import HindsightBuffer, SequenceReplayBuffer
+from sb3_neuroflow.spaces.envs import with_any_bounds
 from sb3_neuroflow.storage import archive, files, formats, names, widening
 from sb3_neuroflow.storage.stand_ins import ScheduleTable
 
@@ -50,10 +52,16 @@ def _from_data(name: str, value: Any) -> object:
 
 def policy_of_checkpoint(saved: Mapping[str, Any]) -> MlpLiquidPolicy:
     """The policy alone. Nothing else is read, so a schedule that was saved as code needs no trust."""
-    traits = Traits(saved["elapsed_time"], saved["uses_action_masks"], saved["cost_limit"] is not None)
+    traits = settings.traits_of(saved)
     kind, spaces = saved["policy_class"], {name: saved[name] for name in ("observation_space", "action_space")}
     arguments = spaces | settings.policy_arguments(kind, saved["policy_kwargs"]) | traits._asdict()
-    return kind.from_saved({"arguments": arguments, "weights": saved["parameters"]["policy"]})
+    return kind.from_saved(
+        {
+            "arguments": arguments,
+            "weights": saved["parameters"]["policy"],
+            "labels": saved.get("_labels", {}),
+        }
+    )
 
 
 class PersistentAlgorithm(OffPolicyAlgorithm):
@@ -66,6 +74,10 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
     @abstractmethod
     def _current(self) -> tuple[settings.Settings, Learner]:
         """The settings and the learner, after whatever a user has changed has been checked and taken over."""
+
+    @abstractmethod
+    def _working(self) -> AbstractContextManager[None]:
+        """Around a run: holds Ctrl-C back from half-done work, and limits the threads."""
 
     @abstractmethod
     def sync_statistics(self) -> None: ...
@@ -82,7 +94,7 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
         state_dicts, variables = self._get_torch_save_params()
         left_out = {*(exclude or ()), *self._excluded_save_params()} - {*(include or ())}
         left_out |= {name.partition(".")[0] for name in (*state_dicts, *variables)}
-        attributes = vars(self) | {"_identity": self.policy.identity}
+        attributes = vars(self) | {"_identity": self.policy.identity, "_labels": self.policy.labels}
         entries = {name: _as_data(name, value) for name, value in attributes.items() if name not in left_out}
         if clash := [name for name in _TENSORS if name in entries]:
             raise ValueError(
@@ -125,8 +137,10 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
             env = attributes.pop("env", None) if env is None else cls._fit_env(env, attributes, force_reset)
             model = cls(policy=attributes["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
             identity, episodes = attributes.pop("_identity", None), attributes.pop("_episodes", None)
+            labels = attributes.pop("_labels", {})
             vars(model).update(attributes)
             model._setup_model()
+            model.policy.labels = labels
             model._replace_parameters(saved["parameters"], exact_match=True)
             model.policy.identity = identity or model.policy.identity
             vars(model).update(_episodes=episodes)  # only now do the networks have the sizes that these memories have
@@ -153,6 +167,10 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
         attributes = {name: before(name) for name in saved if name not in (*_TENSORS, *given)} | given
         if (attributes.get("cost_limit") is None) != (saved.get("cost_limit") is None):
             raise ValueError("cost_limit can be changed on loading, but not added or removed: it has its own critics.")
+        if settings.key_names("critic_only", attributes.get("critic_only") or ()) != tuple(
+            saved.get("critic_only") or ()
+        ):
+            raise ValueError("critic_only cannot change on loading, since the networks are built for it. Leave it out.")
         if attributes.get("seed") != saved.get("seed"):
             attributes["_rng"] = None  # a new seed means new draws; otherwise the saved stream goes on
         return attributes
@@ -160,6 +178,8 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
     @classmethod
     def _fit_env(cls, env: GymEnv, attributes: dict[str, Any], force_reset: bool) -> GymEnv:
         env = cls._wrap_env(env, attributes.get("verbose", 0))
+        if attributes.get("_bounds_unknown"):
+            env = with_any_bounds(env, attributes["observation_space"])
         check_for_correct_spaces(env, attributes["observation_space"], attributes["action_space"])
         attributes.pop("env", None)
         attributes["n_envs"] = env.num_envs
@@ -226,6 +246,8 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
                     raise ValueError(
                         f"its {meaning} is {theirs}, and the model's is {ours}. Use this model's own buffer."
                     )
+            if isinstance(buffer, HindsightBuffer) != isinstance(empty, HindsightBuffer):
+                raise ValueError("only one of it and the model uses hindsight. Use this model's own buffer.")
             buffer.adapt(self.n_envs, empty.capacity)
         buffer.device, self.replay_buffer = self.device, buffer
         self._current()

@@ -6,7 +6,7 @@ notices that, so the same checks serve construction, ``load`` and a callback tha
 
 import inspect
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from operator import itemgetter
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
@@ -21,6 +22,7 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from sb3_neuroflow import checks
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy, Traits
 from sb3_neuroflow.replay.buffer import MAX_CAPACITY, SequenceReplayBuffer
+from sb3_neuroflow.replay.hindsight import KEYWORDS, HindsightBuffer
 from sb3_neuroflow.spaces.observations import ElapsedTime
 from sb3_neuroflow.watch import same_objects
 
@@ -31,7 +33,31 @@ MAX_WINDOW = 10_000
 MAX_BATCH = 1_000_000
 SLOWEST_TARGET = 10_000  # updates that the target critics may take to follow the critics
 _EXPLORATION = ("exploration_fraction", "exploration_initial_eps", "exploration_final_eps")
-_GSDE = "NeuroFlow has no gSDE. Drop {}; for smooth exploration, pass an OrnsteinUhlenbeckActionNoise as action_noise."
+_LONGEST_USEFUL_RETURN = 100  # steps
+_PPO_ARGUMENTS = [
+    "n_epochs",
+    "gae_lambda",
+    "clip_range",
+    "clip_range_vf",
+    "normalize_advantage",
+    "vf_coef",
+    "target_kl",
+    "rollout_buffer_class",
+    "rollout_buffer_kwargs",
+    "rms_prop_eps",
+    "use_rms_prop",
+]
+_PPO_POLICY_ARGUMENTS = [
+    "lstm_hidden_size",
+    "n_lstm_layers",
+    "shared_lstm",
+    "enable_critic_lstm",
+    "lstm_kwargs",
+    "ortho_init",
+    "full_std",
+    "squash_output",
+]
+_SAC_NOISE = ("log_std_init", "use_sde", "use_expln", "clip_mean")  # the model reads the first; the rest have no effect
 _SET_BY_THE_MODEL = {"self", "observation_space", "action_space", "lr_schedule", *Traits._fields}
 
 
@@ -95,12 +121,21 @@ def _gains(name: str, gains: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(checks.number("Each of cost_gains", gain, 0) for gain in gains)
 
 
+def key_names(name: str, given: object) -> tuple[str, ...]:
+    keys = (given,) if isinstance(given, str) else given
+    if not isinstance(keys, list | tuple | set) or not all(isinstance(key, str) for key in keys):
+        raise ValueError(f"{name} must be a list of the observation's keys, but got {given!r}.")
+    return tuple(sorted(keys))
+
+
 def _buffer_class(name: str, given: object) -> type[SequenceReplayBuffer]:
+    if given is HerReplayBuffer:
+        return HindsightBuffer
     if not (isinstance(given, type) and issubclass(given, SequenceReplayBuffer)):
         raise ValueError(
-            f"replay_buffer_class={getattr(given, '__name__', given)} cannot keep hidden states. Drop it "
-            "and its replay_buffer_kwargs. For n-step returns pass n_steps. HER's relabelled goals would not match "
-            "the stored states: use SB3's SAC for HER, or give NeuroFlow a dense reward."
+            f"replay_buffer_class={getattr(given, '__name__', given)} cannot keep hidden states. Drop it and its "
+            "replay_buffer_kwargs, or derive it from SequenceReplayBuffer. For n-step returns pass n_steps, and for "
+            "hindsight SB3's own HerReplayBuffer."
         )
     return given
 
@@ -111,7 +146,7 @@ def _argument(default: _T, check: Check = lambda name, value: value, fixed: bool
 
 
 _share = partial(checks.number, low=0, high=1)
-_no_gsde = _refused(_GSDE.format("use_sde, sde_sample_freq and use_sde_at_warmup"))
+_flag = partial(checks.one_of, choices=(True, False))
 
 
 @dataclass(frozen=True)
@@ -139,13 +174,16 @@ class Settings:
     target_entropy: float | str = _argument("auto", _unless("auto", checks.number))
     """What a learned temperature steers the policy's entropy towards."""
 
+    smoothness: float = _argument(0.0, partial(checks.number, low=0, high=1000))
+    """How much the policy avoids moving its action; 1 gives about the movement of a well-tuned PI loop."""
+
     batch_size: int = _argument(128, _count(1, MAX_BATCH))
     """Transitions in an update, rounded up to whole windows."""
     sequence_length: int | None = _argument(None, _unless(None, _count(1, MAX_WINDOW)))
     """Steps in the windows that the memory learns from; None mixes lengths."""
     burn_in: int = _argument(0, _count(0, MAX_WINDOW))
     """Steps before each window that only refresh its state."""
-    prioritized_replay: bool = _argument(False, partial(checks.one_of, choices=(True, False)))
+    prioritized_replay: bool = _argument(False, _flag)
     """Whether windows are sampled by their TD error."""
     priority_exponent: float | Schedule = _argument(0.5, partial(_schedule, high=1))
     """How strongly; 0 samples uniformly."""
@@ -164,6 +202,12 @@ class Settings:
     """Added to Box actions while collecting."""
     burst_probability: float | None = _argument(None, _unless(None, _share))
     """The chance, at each step, that one random action starts to be held for a while; None adapts it."""
+    use_sde: bool = _argument(False, _flag)
+    """Whether the policy's noise is held over time and depends on the state while collecting."""
+    sde_sample_freq: int = _argument(-1, _count(-1))
+    """Steps for which it is held; -1 holds it until the next round of updates."""
+    use_sde_at_warmup: bool = _argument(False, _flag)
+    """Whether the warm-up uses it too, in place of uniformly random actions."""
     seed: int | None = _argument(None, _unless(None, _count(0, 2**32 - 1)))
     """For the wiring, the weights, the env and all sampling."""
 
@@ -173,6 +217,8 @@ class Settings:
     """The P, I and D gains of the multiplier that keeps to it."""
     elapsed_time: ElapsedTime = _argument(None, fixed=True)
     """The observation entry that holds the time since the last step. ``ObservationLayout`` checks it."""
+    critic_only: tuple[str, ...] | None = _argument(None, _unless(None, key_names), fixed=True)
+    """The keys of a Dict observation that the actor never reads; None asks the env for its ``critic_only``."""
     compile: bool | str = _argument("auto", partial(checks.one_of, choices=("auto", True, False)))
     """False is plain torch, "auto" takes the fast path where it can, and True demands it."""
 
@@ -181,13 +227,9 @@ class Settings:
     replay_buffer_class: type[SequenceReplayBuffer] | None = _argument(None, _unless(None, _buffer_class), fixed=True)
     replay_buffer_kwargs: dict[str, Any] | None = _argument(None, fixed=True)
 
-    # Only SAC's defaults are accepted for these.
     optimize_memory_usage: bool = _argument(
         False, _refused("Drop optimize_memory_usage: NeuroFlow's buffer always stores each observation once.")
     )
-    use_sde: bool = _argument(False, _no_gsde)
-    use_sde_at_warmup: bool = _argument(False, _no_gsde)
-    sde_sample_freq: int = _argument(-1)
 
     @property
     def learns_temperature(self) -> bool:
@@ -225,8 +267,11 @@ def _checked(attributes: dict[str, Any]) -> Settings:
         raise ValueError(f"train_freq in episodes needs a single env, not {n_envs}. Give it in steps.")
     if given["action_noise"] is not None:
         given["action_noise"] = _fit_noise(given["action_noise"], attributes["action_space"], n_envs)
-    if given["replay_buffer_class"] is None:
-        checks.known_names("replay_buffer_kwargs", given["replay_buffer_kwargs"] or {}, ["handle_timeout_termination"])
+    if given["replay_buffer_class"] in (None, HindsightBuffer):
+        known = ["handle_timeout_termination", *(KEYWORDS if given["replay_buffer_class"] else ())]
+        checks.known_names("replay_buffer_kwargs", given["replay_buffer_kwargs"] or {}, known)
+    if given["use_sde"] and not isinstance(attributes["action_space"], spaces.Box):
+        raise ValueError("generalized State-Dependent Exploration (gSDE) needs Box actions. Drop use_sde.")
     if interval > max(given["tau"] * SLOWEST_TARGET, 100):
         raise ValueError(
             f"target_update_interval={interval} with tau={given['tau']} would all but freeze the "
@@ -283,6 +328,26 @@ class SettingsReader:
         return settings
 
 
+def refuse_ppo_arguments(policy: object, n_steps: object, unknown: Iterable[str], policy_kwargs: Iterable[str]) -> None:
+    """A call that was written for PPO or RecurrentPPO gets one error, which lists all that must go."""
+    foreign = [name for name in unknown if name in _PPO_ARGUMENTS]
+    foreign += [f"policy_kwargs[{name!r}]" for name in policy_kwargs if name in _PPO_POLICY_ARGUMENTS]
+    is_lstm = isinstance(policy, str) and policy.endswith("LstmPolicy")
+    is_rollout = n_steps is not None and checks.number("n_steps", n_steps) > _LONGEST_USEFUL_RETURN
+    if not (foreign or is_lstm or is_rollout):
+        return
+    advice = [f"Name the policy {str(policy).replace('Lstm', '')!r}."] * is_lstm
+    if n_steps is not None:
+        foreign.append("n_steps")
+        advice.append(
+            f"Here n_steps is the length of a return, at most {_LONGEST_USEFUL_RETURN}, and not of a rollout."
+        )
+    raise ValueError(
+        " ".join(["This call is written for PPO.", *[f"Drop {', '.join(foreign)}."] * bool(foreign), *advice])
+        + " PPO's learning_rate, batch_size and ent_coef do not suit NeuroFlow either, so start from the defaults."
+    )
+
+
 def check_names(given: Iterable[str], algorithm: type) -> None:
     """Refuse keywords that neither this class nor one that it derives from takes."""
     given = list(given)
@@ -298,14 +363,23 @@ def check_names(given: Iterable[str], algorithm: type) -> None:
     )
 
 
+def traits_of(attributes: Mapping[str, Any]) -> Traits:
+    """From a model's attributes, or a checkpoint's."""
+    kind = attributes["replay_buffer_class"]
+    return Traits(
+        attributes["elapsed_time"],
+        attributes["uses_action_masks"],
+        attributes["cost_limit"] is not None,
+        tuple(attributes["critic_only"] or ()),
+        kind is not None and issubclass(kind, HindsightBuffer),
+    )
+
+
 def policy_arguments(policy_class: object, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """``policy_kwargs``, checked by name."""
     if not (isinstance(policy_class, type) and issubclass(policy_class, MlpLiquidPolicy)):
         raise ValueError("The policy must be named, as in 'MlpLiquidPolicy', or be a subclass of MlpLiquidPolicy.")
-    # As in SAC without gSDE, log_std_init has no effect.
-    given = {name: value for name, value in policy_kwargs.items() if name != "log_std_init"}
-    if gsde := [name for name in given if name in ("use_sde", "use_expln", "clip_mean")]:
-        raise ValueError(_GSDE.format(f"{', '.join(gsde)} from policy_kwargs"))
+    given = {name: value for name, value in policy_kwargs.items() if name not in _SAC_NOISE}
     if policy_class.__init__ is MlpLiquidPolicy.__init__:
         checks.known_names(
             "policy_kwargs", given, inspect.signature(MlpLiquidPolicy.__init__).parameters.keys() - _SET_BY_THE_MODEL

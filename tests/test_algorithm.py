@@ -94,7 +94,10 @@ def test_the_controller_equals_predict_and_accepts_an_override():
         controller.act(obs, previous_action=[1.0]), model.predict(obs, state, deterministic=True)[0]
     )
     controller.reset()
-    np.testing.assert_array_equal(controller.act(obs, previous_action=[1.0]), model.predict(obs, deterministic=True)[0])
+    state[0][:] = 0
+    state[0][:, model.actor.n_command] = 0.5
+    taking_over = controller.act(obs, previous_action=[1.0])
+    assert taking_over == model.predict(obs, state, deterministic=True)[0] != model.predict(obs, deterministic=True)[0]
     with pytest.raises(ValueError, match="reset"):
         controller.act(np.stack([obs, obs]))
 

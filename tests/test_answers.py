@@ -19,13 +19,13 @@ def test_a_trajectory_and_a_controller_give_the_same_answers(observed, acted):
     for t in range(6):
         controller.reset(t == 4)
         for _ in range(2):  # asking moves nothing
-            now = controller.ask(at(obs, t), previous_action=actions[t - 1])
+            now = controller.ask(at(obs, t), previous_action=actions[t - 1] if t % 4 else None)
             ours = now.q_values(actions[t]), now.log_prob(actions[t]), now.value()
             np.testing.assert_allclose(
                 np.ravel(ours), [whole.q_values()[t], whole.log_prob()[t], whole.value()[t]], rtol=2e-3, atol=1e-4
             )
         np.testing.assert_allclose(
-            controller.act(at(obs, t), previous_action=actions[t - 1]), whole.actions()[t], atol=1e-3
+            controller.act(at(obs, t), previous_action=actions[t - 1] if t % 4 else None), whole.actions()[t], atol=1e-3
         )
 
 

@@ -101,7 +101,7 @@ def test_stored_states_are_those_from_before_each_step(burn_in):
     buffer, controller = model.replay_buffer, model.controller(track_values=True)
     for t in range(44):
         controller.reset(t % 11 == 0)
-        controller.act(buffer.observations[t], previous_action=buffer.actions[t - 1])
+        controller.act(buffer.observations[t], previous_action=buffer.actions[t - 1] if t % 11 else None)
         if (t + 1) % 11:
             expected = model.policy.state_layout.split(controller._state).actor
             np.testing.assert_allclose(buffer.states[t + 1], expected, atol=1e-5)

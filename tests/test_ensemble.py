@@ -84,8 +84,11 @@ def test_members_act_as_they_would_alone_given_the_ensembles_actions(space):
         starts = np.array([t == 0, t % 4 == 0, t % 5 == 0])
         alone = []
         for controller in controllers:
+            if opinion:
+                executed = ensemble.actions.features(ensemble.actions.from_env(opinion.action))
+                controller._states.split(controller._state).previous_action[:] = executed
             controller.reset(starts)
-            alone.append(controller.act(obs, previous_action=opinion and opinion.action))
+            alone.append(controller.act(obs))
         for i, model in enumerate(theirs):
             action, states[i] = model.predict(model.env.normalize_obs(obs), states[i], starts, deterministic=True)
             alone.append(action)

@@ -1,12 +1,16 @@
+import json
 import pickle
 import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3 import SAC
 from stable_baselines3.common.env_util import make_vec_env
@@ -16,6 +20,7 @@ from benchmarks.tasks import Errand
 from sb3_neuroflow import Ensemble
 from sb3_neuroflow.cli import main
 from sb3_neuroflow.export import export_c, export_onnx
+from sb3_neuroflow.export.step import ExportedStep
 from tests.helpers import IMAGE, LOPSIDED, VECTOR, Noise, at, observations, small, stir
 
 STEPS, ENVS = 1000, 3
@@ -150,7 +155,7 @@ def test_the_command_writes_policies_that_link_into_one_program():
     main(["export", "model.zip", "--format", "c"])
     main(["export", "model.zip", "model.zip", "-o", "out/my-pair.c"])
     subprocess.run(["gcc", "-shared", "-fPIC", "policy.c", "out/my-pair.c"], check=True)
-    assert "void my_pair_step(" in Path("out/my-pair.h").read_text()
+    assert "int my_pair_step(" in Path("out/my-pair.h").read_text()
 
 
 def test_what_cannot_be_exported_is_named(monkeypatch):
@@ -161,3 +166,63 @@ def test_what_cannot_be_exported_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(ImportError, match=r"sb3_neuroflow\[export\]"):
         export_onnx(small(Noise()), "policy.onnx")
+
+
+RUN_FAULTS = """
+#include <math.h>
+#include <stdio.h>
+#include "policy.h"
+int main(void) {
+    const float obs[4][3] = {{.1, .2, .3}, {NAN, .2, .3}, {.1, INFINITY, .3}, {.3, .2, .1}}, running[1] = {1.5};
+    float action[1];
+    policy_state state;
+    policy_reset(&state);
+    for (int t = 0; t < 4; t++) {
+        int fault = t ? policy_step(&state, obs[t], action) : policy_step_after(&state, obs[t], running, action);
+        printf("%.7f %d %.7f\\n", action[0], fault, state.disagreement);
+    }
+    return 0;
+}
+"""
+
+
+def test_exports_take_over_and_outlast_a_faulty_reading():
+    ensemble = Ensemble([model(Noise(), seed, smoothness=1) for seed in range(2)])
+    seen = np.float32([[0.1, 0.2, 0.3], [np.nan, 0.2, 0.3], [0.1, np.inf, 0.3], [0.3, 0.2, 0.1]])
+    first = ensemble.consult(seen[0], previous_action=[1.5])
+    last = ensemble.consult(seen[3], first.state)
+    assert abs(first.action - ensemble.consult(seen[0]).action) > 0.01
+    held = first.action[0], 1, 1
+    expected = [(first.action[0], 0, first.disagreement), held, held, (last.action[0], 0, last.disagreement)]
+
+    export_onnx(ensemble, "policy.onnx", hand_over=True)
+    session, results = onnxruntime.InferenceSession("policy.onnx"), []
+    state = np.zeros((1, session.get_inputs()[1].shape[1]), np.float32)
+    for obs, previous in zip(seen, np.float32([1.5, np.nan, np.nan, np.nan]), strict=True):
+        action, state, *more = session.run(None, dict(obs=obs[None], state=state, previous_action=[[previous]]))
+        results.append((action[0, 0], *(x[0] for x in more)))
+    np.testing.assert_allclose(results, expected, atol=1e-5)
+    metadata = session.get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["action_space"]) == dict(type="Box", low=[-2], high=[2], shape=[1], dtype="float32")
+    assert json.loads(metadata["observation_names"]) == ["obs[0]", "obs[1]", "obs[2]"]
+    assert metadata["sb3_neuroflow_version"] == version("sb3_neuroflow")
+
+    if shutil.which("gcc") is None:
+        pytest.skip("the C half needs gcc")
+    export_c(ensemble, "policy.c")
+    Path("main.c").write_text(RUN_FAULTS)
+    subprocess.run(["gcc", "-std=c99", "-Wall", "-Werror", "-O2", "main.c", "policy.c", "-lm"], check=True)
+    np.testing.assert_allclose(
+        np.loadtxt(subprocess.check_output(["./a.out"], text=True).splitlines()), expected, atol=1e-5
+    )
+    assert (
+        b"remove the check for NaN"
+        in subprocess.run(["gcc", "-ffast-math", "-c", "policy.c"], capture_output=True).stderr
+    )
+
+
+def test_a_symbol_outside_its_space_is_a_fault():
+    step = ExportedStep(model(Noise(OFFSET, OFFSET)), hand_over=True)
+    state = step.example_inputs(2)["state"]
+    action, after, fault = step(th.tensor([2, 1]), state, th.tensor([1, 1]))
+    assert (action[0], fault.tolist()) == (1, [True, False]) and after[0].count_nonzero() == 1

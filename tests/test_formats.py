@@ -265,7 +265,7 @@ def test_the_zoos_scripts_take_trusted():
     main([*enjoy, "--trusted"])
     Path("ran").rmdir()
     with pytest.raises(ValueError, match=REFUSED):
-        main(enjoy)
+        main([*enjoy, "--traceback"])
 
 
 @pytest.mark.filterwarnings("ignore")

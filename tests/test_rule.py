@@ -18,6 +18,8 @@ from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces import action_type
 from tests.helpers import VECTOR, Counter, Noise, small, stir
 
+KNOBS = rule.Knobs(*map(th.tensor, (0.9, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)))
+
 
 def column(*values):
     return th.tensor(values, dtype=th.float32)[:, None]
@@ -45,7 +47,12 @@ def example(**changes):
     estimates = rule.Estimates(th.stack((column(5, 5), column(3, 9)))[None], q_policy, None, column(1, 2, 4), 1.0)
     outcomes = rule.Outcomes(column(1, -1, 99)[None], column(0.5, 0.5), column(1, 1, 1), None, None)._replace(**changes)
     return rule.losses(
-        estimates, outcomes, th.tensor([math.log(0.5)]), 0.5 * estimates.entropy, th.tensor(0.5), th.ones(1, 1, 1)
+        estimates,
+        outcomes,
+        th.tensor([math.log(0.5)]),
+        0.5 * estimates.entropy,
+        KNOBS._replace(target_entropy=th.tensor(0.5)),
+        th.ones(1, 1, 1),
     )
 
 
@@ -201,11 +208,11 @@ def test_the_bonus_of_a_learned_temperature_is_bounded_and_has_no_mean():
     assert rule.entropy_bonus(choice, entropy, hot, th.tensor(1.0)).tolist() == [0, 0]
 
 
-def test_the_imitation_error_is_a_cross_entropy_over_legal_actions():
+def test_the_matching_error_is_a_cross_entropy_over_legal_actions():
     log_p, masks = th.tensor([[math.log(0.1), -1e9, math.log(0.9)]]), th.tensor([[True, False, True]])
     advantages = th.tensor([[-40 + 2 * math.log(3), 7, -40]])  # at a temperature of 2, the goal is 3 to 1
     errors = [
-        rule.imitation_errors(action_type(spaces.Discrete(3)), log_p, advantages, masks, th.tensor(temperature)).item()
+        rule.matching_errors(action_type(spaces.Discrete(3)), log_p, advantages, masks, th.tensor(temperature)).item()
         for temperature in (2.0, 1e-20)
     ]
     assert errors == pytest.approx([-0.75 * math.log(0.1) - 0.25 * math.log(0.9), -math.log(0.1)], rel=1e-4)
@@ -229,10 +236,10 @@ def test_the_memory_is_asked_for_the_next_change_the_reward_and_the_end():
 
 def test_the_shortcut_for_a_lone_step_gives_the_whole_n_step_return(monkeypatch):
     model, errors = stir(small(Noise(length=4), ent_coef=0).learn(24)), []
-    windows, knobs = stored(model, 4), rule.Knobs(*map(th.tensor, (0.9, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0)))
+    windows, knobs = stored(model, 4), KNOBS
     for rows in (2, 4):
         losses, *_ = rule.evaluate(
-            model.policy, windows, rule.Span(0, 1, 3), knobs, th.zeros(24 * rows, 1), None, torch_scan
+            model.policy, windows, rule.Span(0, 1, 3), knobs, rule.Terms(), th.zeros(24 * rows, 1), None, torch_scan
         )
         errors.append(losses.td_errors)
         monkeypatch.setattr(rule, "bootstraps_once", lambda *_: False)
@@ -242,11 +249,38 @@ def test_the_shortcut_for_a_lone_step_gives_the_whole_n_step_return(monkeypatch)
 @pytest.mark.parametrize(("observed", "by_values"), [(VECTOR, False), (spaces.Discrete(4), True)])
 def test_values_train_the_memory_only_on_symbols(observed, by_values):
     model = small(Noise(observed)).learn(24)
-    knobs, span = rule.Knobs(*map(th.tensor, (0.9, 0.0, 0.0, 0.0, 1.0, 1.0, 0.0))), rule.Span(0, 2, 1)
-    losses, *_ = rule.evaluate(model.policy, stored(model, 3), span, knobs, th.zeros(72, 1), None, torch_scan)
+    knobs, span = KNOBS._replace(learned=th.tensor(1.0)), rule.Span(0, 2, 1)
+    losses, *_ = rule.evaluate(
+        model.policy, stored(model, 3), span, knobs, rule.Terms(), th.zeros(72, 1), None, torch_scan
+    )
     predicting = rule.memory_loss(model.policy, stored(model, 3), span, torch_scan)[0]
     first, second = (
         model.actor.unpack(*th.autograd.grad(x, model.actor.flat)) for x in (losses.critic + losses.actor, predicting)
     )
     assert (first["recurrent"].any(), first["motor"].any()) == (by_values, True)
     assert (second["recurrent"].any(), second["motor"].any()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("experience", "strength"), [(0, 2 / 0.09 + 0.03 * 9 / (2 * 0.001)), (1, 2 / 0.17493 + 135 / math.e)]
+)
+def test_imitation_of_a_box_action(experience, strength):
+    """The gradient of Q is 2, the policy misses by 0.1, and the TD error is 3."""
+    departure = rule.Departure(*(th.tensor([x]) for x in (7.0, 0.005, 0.01, 2.0)))
+    loss = rule.imitation_loss(departure, th.full((1, 1, 1, 1), 3.0), th.ones(1, 1), th.tensor(float(experience)))
+    assert loss.item() == pytest.approx(0.005 * strength - 7, rel=1e-3)
+
+
+def test_imitation_of_a_choice_fades_with_experience():
+    departure = rule.Departure(th.tensor([5.0, 5.0]), th.tensor([1.0, 3.0]), None, th.tensor([2.0, -2.0]))
+    errors, weights = th.ones(1, 1, 1, 2), th.full((1, 2), 0.5)
+    assert [rule.imitation_loss(departure, errors, weights, th.tensor(x)).item() for x in (0.0, 0.5)] == [3, -3]
+
+
+def test_the_robust_loss_is_hubers_at_the_mean_absolute_error():
+    errors = th.tensor([[[[1.0, -1.0, 10.0]]]], requires_grad=True)
+    ours, theirs = (
+        rule.robust_critic_loss(errors, th.full((1, 3), 1 / 3)),
+        th.nn.functional.huber_loss(errors, 0 * errors.detach(), delta=4),
+    )
+    th.testing.assert_close(*((x, *th.autograd.grad(x, errors)) for x in (ours, theirs)))

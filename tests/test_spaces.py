@@ -87,7 +87,9 @@ def test_a_custom_extractor_and_optimiser(shared):
     check_round_trip(model, Noise())
     for network, weight in zip(networks, before, strict=True):
         assert not th.equal(network.features_extractor.layers[0].weight, weight)
-    assert model.critic.features_extractor.layers[1].num_batches_tracked == 6  # once an update, never while acting
+    assert (
+        model.critic.features_extractor.layers[1].num_batches_tracked == 12
+    )  # two parts an update, never while acting
     assert isinstance(model.actor.optimizer, th.optim.RMSprop)
     assert (model.actor.shapes["dense0"][-1], model.critic.shapes["dense0"][-1]) == (7, 9)
 
@@ -101,11 +103,9 @@ LARGEST = np.finfo(np.float32).max
     [
         (dict(exploration_fraction=0.1), "Drop exploration_fraction"),
         (dict(target_update_interval=10_000), "Drop target_update_interval"),
-        (dict(use_sde=True), "no gSDE"),
-        (dict(policy_kwargs=dict(use_expln=True)), "no gSDE"),
         (dict(optimize_memory_usage=True), "Drop optimize_memory_usage"),
-        (dict(replay_buffer_class=HerReplayBuffer), "SAC for HER"),
-        (dict(env=Noise(spaces.Tuple([OFFSET]))), "FlattenObservation"),
+        (dict(replay_buffer_class=HerReplayBuffer), "Hindsight needs a Dict"),
+        (dict(env=Noise(spaces.Text(5))), "FilterObservation"),
         (dict(env=Noise(action_space=spaces.Dict(a=OFFSET))), "ActionWrapper"),
         (dict(env=Noise(action_space=spaces.Box(-np.inf, np.inf))), "finite bounds"),
         (dict(env=Noise(action_space=spaces.Box(-LARGEST, LARGEST))), "finite bounds"),
@@ -115,7 +115,7 @@ LARGEST = np.finfo(np.float32).max
         (DISCRETE | dict(target_entropy=1.4), r"between 0 and log\(n\) = 1.386"),
         (DISCRETE | dict(action_noise=NormalActionNoise(np.zeros(1), np.ones(1))), "needs Box actions"),
         (dict(action_noise=NormalActionNoise(np.zeros(2), np.ones(2))), "action_noise"),
-        (dict(policy="MlpLstmPolicy"), "MlpLiquidPolicy"),
+        (dict(policy="LiquidPolicy"), "MlpLiquidPolicy"),
         (dict(gamma=1.5), "gamma must be a number, at least 0 and at most 1"),
         (dict(batch_size=2.5), "whole number"),
         (dict(sequence_length=0), "sequence_length"),

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -52,7 +53,7 @@ def test_train_resume_enjoy_record_and_plot(tmp_path):
     train(env, f"-i {run}/{env}.zip", config)
     resumed = NeuroFlow.load(f"logs/neuroflow/{env}_2/{env}.zip")
     assert (resumed._n_updates, resumed.lr_schedule(1)) == (280 + 60, 3e-4)
-    neuroflow(f"enjoy --algo neuroflow --env {env} -f logs --no-render -n 100 --reward-log enjoyed")
+    neuroflow(f"enjoy --algo neuroflow --env {env} -f logs --no-render -n 501 --reward-log enjoyed")
     assert len((tmp_path / "enjoyed/0.monitor.csv").read_text().splitlines()) > 2
     neuroflow(f"record_video --algo neuroflow --env {env} -f logs -n 5 -o videos --no-render")
     assert any((tmp_path / "videos").glob("*.mp4"))
@@ -176,7 +177,7 @@ def ray_on_loopback(tmp_path, monkeypatch):
     ray.shutdown()
 
 
-def test_train_ensemble_survives_a_crash_resumes_and_matches_ray(ray_on_loopback, capsys):
+def test_train_ensemble_survives_a_crash_resumes_and_matches_ray(ray_on_loopback, capsys, monkeypatch):
     Path("config.yml").write_text(TINY)
     Path("fails_once.py").write_text(FAILS_ONCE)
     Path("broken").touch()
@@ -195,8 +196,17 @@ def test_train_ensemble_survives_a_crash_resumes_and_matches_ray(ray_on_loopback
 
     cluster = ray_on_loopback.init("local", num_cpus=2, include_dashboard=False, object_store_memory=10**8)
     assert cluster.address_info["address"].startswith("127.0.0.1:")
-    neuroflow(f"{command} -o cluster --ray {cluster.address_info['address']}")
-    assert ray_on_loopback._private.state.actors()
+    wait, in_flight = ray_on_loopback.wait, []
+
+    def watching(tasks):
+        time.sleep(1)
+        in_flight.append((len(tasks), ray_on_loopback.available_resources().get("CPU", 0)))
+        return wait(tasks)
+
+    monkeypatch.setattr(ray_on_loopback, "wait", watching)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 1)
+    neuroflow(f"{command.replace('-j 2', '')} -o cluster --ray {cluster.address_info['address']}")
+    assert in_flight[0] == (2, 0)  # sized by the cluster, and each takes one of its CPUs
     for seed in range(2):
         assert_same_parameters(
             *(NeuroFlow.load(f"{folder}/seed_{seed}/CartPole-v1") for folder in ("local", "cluster"))

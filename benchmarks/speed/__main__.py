@@ -23,7 +23,7 @@ SECTIONS = {
     for section in (
         *(training.learn, training.sizes, training.collect, training.million_steps, training.long_run),
         *(acting.predict, acting.ensemble, acting.c_export),
-        *(processes.start_up, processes.threads, processes.workers),
+        *(processes.logs, processes.start_up, processes.threads, processes.workers),
     )
 }
 

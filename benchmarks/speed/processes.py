@@ -64,3 +64,44 @@ def workers():
             _finish(_start(*command.split(), "-j", str(count), "-o", folder))
             times[count] = time.perf_counter() - started
     yield versus("train-ensemble, 4 members, 2 workers", times[2], "1 worker", times[1], 1)
+
+
+_READ_LOG = """
+import resource, sys, time
+from gymnasium.spaces import Box
+from sb3_neuroflow import NeuroFlow
+from sb3_neuroflow.logs import read_episodes
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+before, started = peak(), time.perf_counter()
+log = read_episodes(sys.argv[1], ["temp", "set point"], "heater", lambda table: -table["temp"], time="time")
+NeuroFlow.from_episodes("MlpPolicy", log, Box(0, 100))
+print(time.perf_counter() - started, peak() - before)
+"""
+
+
+def logs():
+    """From a CSV file with dates, and a missing value in each thousand rows, into a model's buffer."""
+    import pyarrow.csv
+
+    figures = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for rows in (10**6, 10**7):
+            temp, point, heater = np.random.default_rng(0).uniform(0, 100, (3, rows)).round(2)
+            temp[::1000] = np.nan
+            columns = {"time": (10 * np.arange(rows)).astype("datetime64[s]"), "temp": temp, "set point": point}
+            pyarrow.csv.write_csv(pyarrow.table(columns | {"heater": heater}), f"{folder}/log.csv")
+            printed = subprocess.check_output([sys.executable, "-c", _READ_LOG, f"{folder}/log.csv"], text=True)
+            figures[rows] = list(map(float, printed.split()))
+    (small, small_memory), (large, large_memory) = figures.values()
+    yield versus("load a log of 10 million rows", large, "1 million rows", small, 1)
+    yield dict(
+        measure="memory for that",
+        ours=large_memory,
+        unit="MB",
+        peer="1 million rows",
+        theirs=small_memory,
+        ratio=small_memory / large_memory,
+    )

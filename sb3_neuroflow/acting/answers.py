@@ -14,6 +14,7 @@ from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.networks.unrolled import Unrolled
 from sb3_neuroflow.spaces.discrete import Categorical
+from sb3_neuroflow.spaces.nested import by_key
 from sb3_neuroflow.spaces.observations import WHOLE, count_rows
 
 Values = ArrayLike | Tensor
@@ -54,7 +55,7 @@ class Answers:
             self._outputs = policy.actor.read_out(w, inter, self.command, batch.inputs(actor.extractor))
             _, command = batch.run(critic.network, critic.weights(), first.critic, critic.extractor)
             self._assessed = policy.critic.assess(
-                self._w, command, batch.inputs(critic.extractor)[:, : policy.n_features]
+                self._w, command, batch.for_critic(critic.extractor, policy.n_features)
             )
 
     def _result(self, x: Tensor) -> Answer:
@@ -71,10 +72,9 @@ class Answers:
 
     def _q(self, action_features: Tensor) -> Tensor:
         q, _ = self._policy.critic.q_values(self._w, self._assessed, action_features)
-        return (
-            pool_critics(self._actions, q[None, : self._policy.n_critics], self._policy.units.pessimism)[0]
-            * self._scale
-        )
+        units = self._policy.units
+        pooled = pool_critics(self._actions, q[None, : self._policy.n_critics], units.pessimism)[0]
+        return (pooled + units.centres[0, 0]) * self._scale
 
     def actions(self) -> Answer:
         """The deterministic actions, in the env's units."""
@@ -121,9 +121,9 @@ class Answers:
 
 def read_observations(policy: MlpLiquidPolicy, observations: Question) -> tuple[dict[str, Tensor], bool]:
     """Checked parts as tensors that keep their gradients, and whether any were tensors to begin with."""
-    layout = policy.layout
-    if layout.is_dict and isinstance(observations, list | tuple):
-        observations = {key: [step[key] for step in observations] for key in layout.parts}
+    layout = policy.full_layout
+    if layout.is_dict:
+        observations = by_key(observations)
     given = observations if isinstance(observations, Mapping) else {WHOLE: observations}
     tensors = {key: x for key, x in given.items() if isinstance(x, Tensor)}
     plain = {**given, **{key: to_numpy(x) for key, x in tensors.items()}}
@@ -161,5 +161,5 @@ def ask_trajectory(
     first = policy.asking_layout.split(th.zeros(1, sum(policy.asking_layout), dtype=th.float32, device=device))
     batch = Unrolled(policy.normalizer, windows, to_tensor(previous, device), to_tensor(keep, device), first, scan)
     return Answers(
-        policy, batch, policy.read_masks(action_masks, steps), executed if len(stored) == steps else None, as_tensors
+        policy, batch, policy.read_masks(action_masks, parts), executed if len(stored) == steps else None, as_tensors
     )

@@ -1,10 +1,11 @@
 """Acting in the training envs, with the states that each env's episode has built up."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch as th
+from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
@@ -15,8 +16,10 @@ from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.replay.buffer import Infos, Past, SequenceReplayBuffer, Step
-from sb3_neuroflow.spaces.envs import action_masks, check_env, wrapper_statistics
+from sb3_neuroflow.spaces.continuous import SquashedGaussian
+from sb3_neuroflow.spaces.envs import check_env, wrapper_statistics
 from sb3_neuroflow.spaces.observations import Observation, Parts
+from sb3_neuroflow.spaces.team import IDLE
 from sb3_neuroflow.watch import Derived, Watch, everything_in
 
 # Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
@@ -68,9 +71,10 @@ class _Advance:
             dict(zip(normalizer.changing, parts[len(keys) :], strict=True)),
         )
         previous, trail = policy.actions.features(previous_action) * keep, normalizer.trail_of(earlier, has_past)
-        results = []
+        results, seen = [], None
         for network, command in policy.rememberers(policy.state_layout.from_memories(memories, previous, trail)):
-            seen = see(normalizer, normalizer.statistics, network.features_extractor, observed)
+            if seen is None or network.features_extractor is not policy.actor.features_extractor:
+                seen = see(normalizer, normalizer.statistics, network.features_extractor, observed)
             sensed = build_inputs(normalizer.statistics, seen, previous, trail)
             results.append(network.act(network.weights(), sensed, command, seen.elapsed))
         return [results[0][0], th.cat([command for _, command in results], 1)]
@@ -82,7 +86,7 @@ class Collector:
     def __init__(self, policy: MlpLiquidPolicy, env: VecEnv, fast: bool) -> None:
         check_env(env, policy.traits.uses_masks)
         self.policy, self.env, self.fast, self.wrapper = policy, env, fast, unwrap_vec_normalize(env)
-        self._layout, self._actions = policy.layout, policy.actions
+        self._layout, self._actions = policy.full_layout, policy.actions
         self._wrapped = wrapper_statistics(self.wrapper).keys()
         self._runner = Derived(Collector._make_runner)
         policy.normalizer.attach(self.wrapper)
@@ -113,7 +117,7 @@ class Collector:
 
     def _masks(self) -> np.ndarray | None:
         uses_masks = self.policy.traits.uses_masks
-        return self._actions.read_masks(action_masks(self.env), self.env.num_envs) if uses_masks else None
+        return self._actions.read_masks(get_action_masks(self.env), self.env.num_envs) if uses_masks else None
 
     def begin(self, observation: Observation) -> Episodes:
         """The state of envs that have just been reset."""
@@ -143,11 +147,13 @@ class Collector:
         warm_up: float | None,
         noise: ActionNoise | None,
         bursts: float | None,
+        held: bool = False,
     ) -> Choice:
         """Sample the policy, and explore on top of it.
 
         :param warm_up: how much of the random warm-up is over, from 0 to 1; None after it
         :param bursts: the chance that a burst begins, in which one random action is held; None searches for a signal
+        :param held: whether the policy's noise is gSDE's
         """
         n, in_burst = len(now.memories), now.in_burst
         outputs, memories = self.advance(now)
@@ -156,18 +162,27 @@ class Collector:
         elif np.count_nonzero(np.isfinite(outputs)) != outputs.size:
             raise ValueError("The actor's output is not finite: training has diverged. Lower the learning rate.")
         else:
-            normal = rng.standard_normal((n, self._actions.n_features), np.float32)
+            normal = (
+                self._held_noise(outputs, memories)
+                if held
+                else rng.standard_normal((n, self._actions.n_features), np.float32)
+            )
             stored = self.policy.distribution.choose(outputs, normal, now.masks)
             if bursts is None:
                 bursts = SEARCH_BURSTS * max(1 - self.policy.units.events.item() / SEARCH_EVENTS, 0)
             if bursts:
-                random, held = self._random_actions(now, rng, BURST_HOLD * in_burst)
-                in_burst = held | (rng.random(n) < bursts)
+                random, goes_on = self._random_actions(now, rng, BURST_HOLD * in_burst)
+                in_burst = goes_on | (rng.random(n) < bursts)
                 stored = np.where(in_burst[:, None], random, stored)
         if noise is not None:
             stored = np.clip(stored + np.reshape(noise(), (n, -1)), -1, 1).astype(np.float32)
             self._actions.check_stored(stored)
         return Choice(stored, memories, in_burst)
+
+    def _held_noise(self, outputs: np.ndarray, memories: np.ndarray) -> np.ndarray:
+        noise, distribution = self.policy.actor.held_noise, cast(SquashedGaussian, self.policy.distribution)
+        noise.std = np.exp(distribution.gaussian(outputs)[1])
+        return noise(memories)
 
     def _random_actions(
         self, now: Episodes, rng: np.random.Generator, hold_probability: float | np.ndarray
@@ -186,6 +201,20 @@ class Collector:
         self._actions.check_stored(stored)
         choice = choice or Choice(stored, self.advance(now)[1], now.in_burst)
         return choice._replace(stored=stored.astype(self._actions.stored_dtype))
+
+    def with_overrides(self, choice: Choice, infos: Infos) -> Choice:
+        """The choice that was executed, where a person or a safety filter has said so in ``info``."""
+        for env, info in enumerate(infos):
+            if info.get("executed_action") is not None:
+                stored = choice.stored.copy()
+                try:
+                    (stored[env],) = self._actions.from_env(info["executed_action"])
+                except ValueError as error:
+                    raise ValueError(
+                        f"info['executed_action'] of env {env} must be one action in the env's units. {error}"
+                    ) from error
+                choice = choice._replace(stored=stored)
+        return choice
 
     def store(
         self,
@@ -213,7 +242,8 @@ class Collector:
             self._layout.check(last_parts, when)
             # The VecEnv has reset already, so the last observation's mask is lost. All False says so.
             last_masks = None if masks is None else masks & ~dones[:, None]
-            ended_costs, cost = cost[dones].tolist(), np.where(dones, 0.0, cost)
+            ended = dones & [IDLE not in info for info in infos]
+            ended_costs, cost = cost[ended].tolist(), np.where(dones, 0.0, cost)
             memories = np.where(dones[:, None], np.float32(0), memories)
         taken = Step(now.parts, last_parts, stored, signals, dones, now.masks, last_masks)
         buffer.add_collected(taken, infos, Past(now.memories, now.previous_action, now.has_past))

@@ -68,7 +68,9 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     if args.plot:
         extras.require("matplotlib", "plots")
     for path in filter(None, (args.json, args.plot)):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        options.check_writable(path)
+
+    from tqdm import tqdm
 
     from sb3_neuroflow.ensemble import Ensemble, sources
     from sb3_neuroflow.evaluation import score
@@ -84,9 +86,14 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         min(args.episodes, _MOST_ENVS),
         args.gym_packages,
         args.trusted,
+        args.env_kwargs,
     )
     check_spaces(env, ensemble)
-    rows = [_row(name, score(agent, env, args.episodes, args.seed, not args.stochastic)) for name, agent in agents]
+    with tqdm(total=len(agents) * args.episodes, unit="episode", leave=False, delay=2) as bar:
+        rows = [
+            _row(name, score(agent, env, args.episodes, args.seed, not args.stochastic, bar.update))
+            for name, agent in agents
+        ]
     env.close()
     _print_table(rows)
     if args.json:

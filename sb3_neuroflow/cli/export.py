@@ -10,6 +10,8 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     options.add_members(parser)
     parser.add_argument("--format", choices=("onnx", "c"), help="default: c if the output ends in .c, else onnx")
     parser.add_argument("-o", "--output", type=Path, help="default: policy.onnx, or policy.c with policy.h")
+    parser.add_argument("--hand-over", action="store_true", help="give the ONNX graph the input previous_action")
+    parser.add_argument("--agent", help="of a model that serves several agents, export this one alone")
     args = parser.parse_args(argv)
     kind = args.format or ("c" if args.output and args.output.suffix == ".c" else "onnx")
     output = args.output or Path("policy")
@@ -20,7 +22,9 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     from sb3_neuroflow.ensemble import Ensemble
     from sb3_neuroflow.export import export_c, export_onnx
 
-    (export_c if kind == "c" else export_onnx)(
-        Ensemble.load(args.checkpoints, **options.ensemble_options(args)), output
-    )
+    ensemble = Ensemble.load(args.checkpoints, **options.ensemble_options(args))
+    if kind == "c":
+        export_c(ensemble, output, args.agent)
+    else:
+        export_onnx(ensemble, output, args.hand_over, args.agent)
     print(f"Wrote {output}" + f" and {output.with_suffix('.h')}" * (kind == "c"))

@@ -25,17 +25,17 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     print(inspection.summary(model))
     if args.env is None:
         return
+    options.check_writable(args.output / "wiring.png")
     for module in ("matplotlib", "xarray"):
         extras.require(module, "plots")
 
     from sb3_neuroflow.inspection import pictures
     from sb3_neuroflow.zoo.envs import check_spaces, make_env
 
-    env = make_env(args.env, paths, 1, args.gym_packages, args.trusted)
+    env = make_env(args.env, paths, 1, args.gym_packages, args.trusted, args.env_kwargs)
     check_spaces(env, model)
     episode = inspection.episode(model, env, args.seed, args.steps)
     env.close()
-    args.output.mkdir(parents=True, exist_ok=True)
     figures = dict(
         wiring=pictures.wiring(inspection.wiring(model)),
         activity=pictures.activity(episode),

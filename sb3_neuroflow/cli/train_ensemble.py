@@ -1,6 +1,6 @@
 """Train several seeds from the zoo's settings. A rerun trains only those that are missing.
 
-Other options, such as -n and -params, go to the zoo's train.
+Other options, such as -n, -params and --env-kwargs, go to the zoo's train.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import zipfile
 from pathlib import Path
 
 from sb3_neuroflow import zoo
-from sb3_neuroflow.cli.options import positive
+from sb3_neuroflow.cli.options import natural, positive
 
 
 def _record_settings(output: Path, settings: dict[str, object]) -> None:
@@ -38,18 +38,17 @@ def _unpack(run: bytes, folder: Path) -> None:
 def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
     parser.add_argument("--env", required=True, help="an env id that the zoo knows")
     parser.add_argument("--members", type=positive, default=5, help="how many seeds")
-    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seed", type=natural, default=0, help="the first seed")
     parser.add_argument(
         "-o", "--output", type=Path, help="gets a zoo run folder for each seed (default: ensembles/ENV)"
     )
-    parser.add_argument("-j", "--workers", type=positive, help="members at a time (default: this machine's CPUs)")
+    parser.add_argument(
+        "-j", "--workers", type=positive, help="members at a time (default: one for each CPU, here or in the cluster)"
+    )
     parser.add_argument("-conf", "--conf-file", type=Path, default=zoo.HYPERPARAMS, help="in the zoo's format")
     parser.add_argument("--ray", metavar="ADDRESS", help="train on this Ray cluster; 'auto' finds a running one")
     args, zoo_arguments = parser.parse_known_args(argv)
-    if args.seed < 0:
-        raise ValueError(f"--seed must be at least 0, but got {args.seed}.")
 
-    import joblib
     from tqdm import tqdm
 
     from sb3_neuroflow.zoo.seeds import Job, train_seeds
@@ -60,7 +59,7 @@ def run(parser: argparse.ArgumentParser, argv: list[str]) -> None:
         output, dict(env=job.env, zoo_arguments=zoo_arguments, config_sha256=hashlib.sha256(job.config).hexdigest())
     )
     missing = [seed for seed in range(args.seed, args.seed + args.members) if not (output / f"seed_{seed}").is_dir()]
-    results = train_seeds(job, missing, args.workers or joblib.cpu_count(), args.ray)
+    results = train_seeds(job, missing, args.workers, args.ray)
     failed = []
     for result in tqdm(results, "members", args.members, initial=args.members - len(missing), unit="member"):
         log = output / f"seed_{result.seed}.log"

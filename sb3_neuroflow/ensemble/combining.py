@@ -1,7 +1,5 @@
 """From the members' actions to the ensemble's. Arrays have a leading axis of members, and weights sum to 1."""
 
-import numpy as np
-
 from sb3_neuroflow.arrays import Array, ops
 from sb3_neuroflow.spaces.actions import Actions
 from sb3_neuroflow.spaces.discrete import Categorical, DiscreteActions
@@ -45,9 +43,9 @@ def combine(
     return distribution.choose(mean if normal is None else ops(mean).log(mean + 1e-30), normal, masks)
 
 
-def disagreement(actions: Actions, stored: np.ndarray, chosen: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def disagreement(actions: Actions, stored: Array, chosen: Array, weights: Array) -> Array:
     """How far the members' actions lie apart, from 0 to 1, (rows,)."""
     if isinstance(actions, DiscreteActions):
-        return ((stored != chosen) * weights).sum(0).mean(-1)
+        return (ops(stored).floats(stored != chosen) * weights).sum(0).mean(-1)
     deviations = actions.features(stored - (stored * weights).sum(0))
-    return np.sqrt((deviations**2 * weights).sum(0)).mean(-1)
+    return ((deviations * deviations * weights).sum(0) ** 0.5).mean(-1)

@@ -10,15 +10,18 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.utils import get_device
 
-from sb3_neuroflow import checks
+from sb3_neuroflow import acceleration, checks
+from sb3_neuroflow.acting.answers import Question, Values, ask_trajectory
 from sb3_neuroflow.acting.controller import override_previous
 from sb3_neuroflow.ensemble import combining, sources
+from sb3_neuroflow.ensemble.answers import MeanAnswers, policies_to_ask
+from sb3_neuroflow.ensemble.controller import EnsembleController
 from sb3_neuroflow.ensemble.members import ForeignMember, LiquidMember, Member, member_from_saved, private_randomness
 from sb3_neuroflow.ensemble.stack import Stack, stacking_key
 from sb3_neuroflow.networks.contract import DroppedStateAlarm, read_starts, read_state
 from sb3_neuroflow.neuroflow import NeuroFlow
 from sb3_neuroflow.spaces import action_type
-from sb3_neuroflow.spaces.observations import Observation, ObservationLayout, count_rows
+from sb3_neuroflow.spaces.observations import Observation, ObservationLayout, Parts, count_rows, split_space
 from sb3_neuroflow.storage import archive, files, formats
 
 _T = TypeVar("_T")
@@ -30,6 +33,15 @@ class Opinion(NamedTuple):
     member_actions: np.ndarray  # with a leading axis of members
     disagreement: np.ndarray  # from 0 to 1, for each observation
     state: EnsembleState
+
+
+class _Step(NamedTuple):
+    parts: Parts
+    batched: bool
+    before: EnsembleState  # after any resets and overrides
+    stored: np.ndarray  # the members' actions, in the order of the groups
+    chosen: np.ndarray
+    after: EnsembleState
 
 
 def _one_each(name: str, values: Sequence[_T] | None, members: int) -> list[_T | None]:
@@ -100,8 +112,12 @@ class Ensemble:
         self.weights /= checks.number("The sum of the weights", self.weights.sum(), 0, above=True)
         self.uses_action_masks = any(member.uses_masks for member in self.members)
         self._seed, self._rng, self._alarm = seed, np.random.default_rng(seed), DroppedStateAlarm()
-        timed = [m.policy.layout for m in self.members if isinstance(m, LiquidMember) and m.policy.layout.clock]
-        self.layout = timed[0] if timed else ObservationLayout(self.observation_space)
+        traits = [member.policy.traits for member in self.members if isinstance(member, LiquidMember)]
+        teams = (x.policy for x in self.members if getattr(x.policy, "labels", {}).get("agent_choices") is not None)
+        self._knows_masks = next(teams, None)
+        unread = set.intersection(*(set(x.critic_only) for x in traits)) if len(traits) == len(self) else ()
+        clock = next((x.elapsed_time for x in traits if x.elapsed_time is not None), None)
+        self.layout = ObservationLayout(split_space(self.observation_space, unread)[0], clock)
         self.to(device)
 
     def __len__(self) -> int:
@@ -120,7 +136,8 @@ class Ensemble:
             else Stack([self.members[i].policy for i in group])
             for group in groups.values()
         ]
-        order = [i for group in groups.values() for i in group]
+        self._grouped = list(groups.values())
+        order = [i for group in self._grouped for i in group]
         self._weights = self.weights[order].astype(np.float32).reshape(-1, 1, 1)
         self._rank = np.argsort(order)
         return self
@@ -133,10 +150,11 @@ class Ensemble:
         deterministic: bool,
         action_masks: ArrayLike | None,
         previous_action: ArrayLike | None,
-    ) -> tuple[np.ndarray, np.ndarray, EnsembleState, bool]:
-        """The ensemble's and the members' stored actions, the next state, and whether it was a batch."""
+    ) -> _Step:
         actions, (parts, batched) = self.actions, self.layout.read(observation)
         rows = count_rows(parts)
+        if action_masks is None and self._knows_masks is not None:
+            action_masks = self._knows_masks.read_masks(None, parts)
         if action_masks is None and self.uses_action_masks:
             raise ValueError(
                 "A member was trained with action masks, so the ensemble needs action_masks=env.action_masks()."
@@ -146,10 +164,11 @@ class Ensemble:
         masks = None if action_masks is None else actions.read_masks(action_masks, rows)
         starts = np.ones(rows, dtype=bool) if state is None else read_starts(episode_start, rows)
         flags = np.zeros(rows, dtype=bool) if starts is None else starts
-        previous, *memories = state or [None] * (1 + len(self._groups))
+        given: EnsembleState = state or (None,) * (1 + len(self._groups))
+        previous, memories = given[0], list(given[1:])
         previous = read_state(previous, starts, (rows, actions.n_features))
         if previous_action is not None:
-            previous = override_previous(actions, previous_action, ~flags)
+            previous = override_previous(actions, previous_action, rows)
 
         def noise(*members: int) -> np.ndarray | None:
             return (
@@ -158,11 +177,10 @@ class Ensemble:
 
         results: list[tuple[np.ndarray, np.ndarray]] = []
         after: list[object] = []
-        for group, memory in zip(self._groups, memories, strict=True):
+        for i, (group, memory) in enumerate(zip(self._groups, memories, strict=True)):
             if isinstance(group, Stack):
-                outputs, memory = group.step(
-                    parts, previous, read_state(memory, starts, (group.size, rows, group.width))
-                )
+                memories[i] = read_state(memory, starts, (group.size, rows, group.width))
+                outputs, memory = group.step(parts, previous, memories[i])
                 results.append((group.distribution.choose(outputs, noise(group.size), masks), outputs))
             else:
                 stored, outputs, memory = group.step(actions, self.layout.join(parts), memory, flags, masks, noise())
@@ -174,7 +192,7 @@ class Ensemble:
             for i in (0, 1)
         )
         chosen = combining.combine(actions, self.method, stored, outputs, self._weights, noise(), masks)
-        return chosen, stored, (actions.features(chosen), *after), batched
+        return _Step(parts, batched, (previous, *memories), stored, chosen, (actions.features(chosen), *after))
 
     def predict(
         self,
@@ -186,9 +204,9 @@ class Ensemble:
     ) -> tuple[np.ndarray, EnsembleState]:
         """SB3's ``predict``: the action, and the state to pass to the next call."""
         self._alarm.observe(state, episode_start)
-        chosen, _, state, batched = self._step(observation, state, episode_start, deterministic, action_masks, None)
-        action = self.actions.to_env(chosen)
-        return action if batched else action.squeeze(0), state
+        step = self._step(observation, state, episode_start, deterministic, action_masks, None)
+        action = self.actions.to_env(step.chosen)
+        return action if step.batched else action.squeeze(0), step.after
 
     def consult(
         self,
@@ -200,16 +218,30 @@ class Ensemble:
         previous_action: ArrayLike | None = None,
     ) -> Opinion:
         """``predict``, with each member's action and their disagreement."""
-        chosen, stored, state, batched = self._step(
-            observation, state, episode_start, deterministic, action_masks, previous_action
+        return self._opinion(
+            self._step(observation, state, episode_start, deterministic, action_masks, previous_action)
         )
-        actions, row = self.actions, slice(None) if batched else 0
+
+    def _opinion(self, step: _Step) -> Opinion:
+        actions, stored, chosen, row = self.actions, step.stored, step.chosen, slice(None) if step.batched else 0
         member_actions = actions.to_env(stored[self._rank]).reshape(len(self), len(chosen), *actions.shape)
         disagreement = combining.disagreement(actions, stored, chosen, self._weights)
-        return Opinion(actions.to_env(chosen)[row], member_actions[:, row], disagreement[row], state)
+        return Opinion(actions.to_env(chosen)[row], member_actions[:, row], disagreement[row], step.after)
 
-    def controller(self, deterministic: bool = True) -> "EnsembleController":
-        return EnsembleController(self, deterministic)
+    def controller(self, deterministic: bool = True, track_values: bool = False) -> EnsembleController:
+        """:param track_values: also follow the critics' memories, which the controller's ``ask`` needs"""
+        return EnsembleController(self, deterministic, track_values)
+
+    def ask(
+        self,
+        observations: Question,
+        actions: Values,
+        episode_starts: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
+    ) -> MeanAnswers:
+        """The members' weighted mean of what ``NeuroFlow.ask`` gives."""
+        question = observations, actions, episode_starts, action_masks, acceleration.best_scan(True)
+        return MeanAnswers([ask_trajectory(x, *question) for x in policies_to_ask(self.members)], self.weights)
 
     def save(self, path: files.Target) -> None:
         """Write the members and the options to one zip file."""
@@ -240,30 +272,3 @@ class Ensemble:
                 return cls(members, **{name: kept[name] for name in ("method", "weights", "seed")} | options)
             statistics = _one_each("vec_normalize", vec_normalize, len(found))
             return cls([sources.load_member(*pair, trusted) for pair in zip(found, statistics, strict=True)], **options)
-
-
-class EnsembleController:
-    """An ensemble that keeps its own state. After ``act``, ``opinion`` holds the members' actions and disagreement."""
-
-    def __init__(self, ensemble: Ensemble, deterministic: bool = True) -> None:
-        self.ensemble, self.deterministic = ensemble, deterministic
-        self.opinion: Opinion | None = None
-        self._starts: np.ndarray | None = None
-
-    def reset(self, episode_start: ArrayLike | None = None) -> None:
-        """Forget the past: everywhere, or for the envs that ``episode_start`` flags."""
-        if episode_start is None or self.opinion is None:
-            self.opinion, self._starts = None, None
-        elif (starts := read_starts(episode_start, len(self.opinion.state[0]))) is not None:
-            self._starts = starts.copy() if self._starts is None else self._starts | starts
-
-    def act(
-        self, observation: Observation, previous_action: ArrayLike | None = None, action_masks: ArrayLike | None = None
-    ) -> np.ndarray:
-        """The next action; the arguments are those of a model's controller."""
-        state = None if self.opinion is None else self.opinion.state
-        self.opinion = self.ensemble.consult(
-            observation, state, self._starts, self.deterministic, action_masks, previous_action
-        )
-        self._starts = None
-        return self.opinion.action

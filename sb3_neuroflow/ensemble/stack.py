@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
+from sb3_neuroflow.networks.state import State
 from sb3_neuroflow.spaces.observations import Parts
 
 
 def stacking_key(policy: MlpLiquidPolicy) -> Hashable:
     """Policies with equal keys can share a ``Stack``. The device plays no part, so states outlive a move."""
     actor, layout, bounds = policy.actor, policy.layout, getattr(policy.distribution, "log_std_bounds", None)
-    keys = tuple(layout.parts), tuple(policy.normalizer.changing)
+    keys = tuple(layout.parts), tuple(policy.normalizer.changing), policy.normalizer.relative_goal
     return actor.cell, tuple(actor.shapes.items()), keys, layout.clock, policy.normalize_images, bounds
 
 
@@ -30,6 +31,10 @@ class Stack:
             self._w, self._statistics = (
                 {name: np.stack([a[i][name] for a in arrays]) for name in arrays[0][i]} for i in (0, 1)
             )
+
+    def state_of(self, member: int, previous: np.ndarray, memory: np.ndarray) -> State[np.ndarray]:
+        own = memory[member]
+        return State(own[:, : self._neurons], previous, own[:, self._neurons :], own[:, :0])
 
     def step(self, parts: Parts, previous: np.ndarray, memory: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The actors' outputs and next memory, (members, rows, n). A memory is the command neurons and the trail."""

@@ -29,14 +29,19 @@ extern "C" {{
 #endif
 
 typedef struct {{
-    float values[{width}];
+    float values[{width}];{more_state}
 }} {name}_state;
 
 /* Call this at the start of each episode. */
 void {name}_reset({name}_state *state);
 
-/* Takes a raw observation and writes an action in the env's units. Arrays are flat, in row-major order. */
+/* Takes a raw observation and writes an action in the env's units. Arrays are flat, in row-major order.
+   Returns 0, or 1 if an input is faulty, such as a NaN. Then the previous action is written again, and the state
+   stays as it was. */
 {step};
+
+/* The same, after someone else's action: on taking over a running plant, or after an override. */
+{step_after};
 
 #ifdef __cplusplus
 }}
@@ -45,15 +50,32 @@ void {name}_reset({name}_state *state);
 #endif
 """
 
+_PREAMBLE = """\
+#include "{header}"
+#include <math.h>
+
+#if defined(__FINITE_MATH_ONLY__) && __FINITE_MATH_ONLY__
+#error "-ffast-math and -ffinite-math-only remove the check for NaN readings. Add -fno-finite-math-only for this file."
+#endif
+
+"""
+
 _INTERFACE = """
 void {name}_reset({name}_state *state) {{
     *state = ({name}_state){{{{0}}}};
 }}
 
-{step} {{
+{step_after} {{
     {name}_state next;
+    bool fault;
     {name}_graph({arguments});
     *state = next;
+    return fault;
+}}
+
+{step} {{
+    const {action_type} none[{action_size}] = {{{nothing}}};
+    return {name}_step_after({passed_on});
 }}
 """
 
@@ -84,8 +106,11 @@ def _rename_ports(graph: "GraphProto") -> list[_Port]:
     return ports
 
 
-def export_c(model: NeuroFlow | Ensemble, path: str | os.PathLike[str]) -> None:
-    """Write ``NAME.c`` and ``NAME.h``: one deterministic step that needs no heap, and no library but libm."""
+def export_c(model: NeuroFlow | Ensemble, path: str | os.PathLike[str], agent: str | None = None) -> None:
+    """Write ``NAME.c`` and ``NAME.h``: one deterministic step that needs no heap, and no library but libm.
+
+    :param agent: as for ``export_onnx``
+    """
     source = Path(path).with_suffix(".c")
     name = _identifier(source.stem)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", source.stem):
@@ -93,7 +118,8 @@ def export_c(model: NeuroFlow | Ensemble, path: str | os.PathLike[str]) -> None:
             f"The C functions are named after the file, so {source.name} will not do. Use a name like policy.c."
         )
     generator = extras.require("emx_onnx_cgen.compiler", "export")
-    graph = onnx_graph(model, any_batch_size=False)
+    graph = onnx_graph(model, any_batch_size=False, hand_over=True, agent=agent)
+    graph.ClearField("metadata_props")  # users' names would land, unescaped, in a comment of the source
     ports = _rename_ports(graph.graph)
     options = generator.CompilerOptions(
         model_name=f"{name}_graph", large_temp_threshold_bytes=0, large_weight_threshold=0
@@ -102,14 +128,30 @@ def export_c(model: NeuroFlow | Ensemble, path: str | os.PathLike[str]) -> None:
     # Keep the graph's symbols private, so that several policies link into one program.
     body = re.sub(r"^(?:extern )?(const |void )", r"static \1", body, flags=re.MULTILINE)
 
-    *inputs, action, next_state = ports
-    parameters = [f"const {port.c_type} {port.name}[{port.size}]" for port in inputs if port.name != "state"]
-    parameters = [f"{name}_state *state", *parameters, f"{action.c_type} action[{action.size}]"]
+    inputs, (action, next_state, _, *disagreement) = ports[: len(graph.graph.input)], ports[len(graph.graph.input) :]
+    given = [port for port in inputs if port.name != "state"]
+
+    def signature(function: str, ports: list[_Port]) -> str:
+        parameters = "".join(f"const {port.c_type} {port.name}[{port.size}], " for port in ports)
+        return f"int {name}_{function}({name}_state *state, {parameters}{action.c_type} action[{action.size}])"
+
     arguments = [f"(const void *){'state->values' if port.name == 'state' else port.name}" for port in inputs]
-    fields = dict(name=name, step=f"void {name}_step({', '.join(parameters)})")
-    interface = _INTERFACE.format(arguments=", ".join([*arguments, "(void *)action", "(void *)next.values"]), **fields)
+    arguments += [f"(void *){x}" for x in ("action", "next.values", "&fault", "&next.disagreement")]
+    fields = dict(
+        name=name,
+        guard=f"{name.upper()}_POLICY_H",
+        width=next_state.size,
+        more_state="\n    float disagreement; /* of the members at the last step, from 0 to 1 */" * len(disagreement),
+        step=signature("step", given[:-1]),
+        step_after=signature("step_after", given),
+        arguments=", ".join(arguments[: len(ports)]),
+        action_type=action.c_type,
+        action_size=action.size,
+        nothing="NAN" if action.c_type == "float" else "INT64_MIN",
+        passed_on=", ".join(["state", *(port.name for port in given[:-1]), "none", "action"]),
+    )
     header = source.with_suffix(".h")
     with files.atomic_writer(header) as file:
-        file.write(_HEADER.format(guard=f"{name.upper()}_POLICY_H", width=next_state.size, **fields).encode())
+        file.write(_HEADER.format(**fields).encode())
     with files.atomic_writer(source) as file:
-        file.write(f'#include "{header.name}"\n\n{body}{interface}'.encode())
+        file.write((_PREAMBLE.format(header=header.name) + body + _INTERFACE.format(**fields)).encode())

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch as th
+from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
@@ -13,9 +14,9 @@ from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.inspection.structure import feature_names
 from sb3_neuroflow.networks.cells import CELLS
 from sb3_neuroflow.networks.inputs import Seen, build_inputs, see
+from sb3_neuroflow.networks.names import names_of
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.neuroflow import NeuroFlow
-from sb3_neuroflow.spaces.envs import action_masks
 from sb3_neuroflow.spaces.observations import Parts
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def _play(model: NeuroFlow, env: VecEnv, seed: int, max_steps: int) -> list[_Ste
     env.seed(seed)
     controller, observation, steps = model.controller(), env.reset(), []
     for _ in range(max_steps):
-        masks = action_masks(env) if model.uses_action_masks else None
+        masks = get_action_masks(env) if model.uses_action_masks else None
         action, parts = controller.act(observation, action_masks=masks), model.policy.layout.read(observation)[0]
         observation, reward, done, _ = env.step(action)
         steps.append(_Step(parts, masks, action.ravel(), reward[0]))
@@ -61,13 +62,13 @@ def _replay(policy: MlpLiquidPolicy, real: Seen[Tensor], played: list[_Step]) ->
         readings = None if real.readings is None else with_one_replaced(real.readings, t)
         seen = Seen(with_one_replaced(real.features, t), readings, None if real.elapsed is None else real.elapsed[t])
         inputs, trail = build_inputs(policy.normalizer.statistics, seen, previous, trail), seen.trail()
-        rates = (actor.drive(w, inputs[:1])[1] + memory[:1] @ w["recurrent"])[0, : memory.shape[1]]
+        rates = (actor.drive(w, inputs[:1])[1] + memory[:1, : actor.n_cells] @ w["recurrent"])[0, : actor.n_cells]
         outputs, memory = actor.act(w, inputs, memory, seen.elapsed)
         legal = None if step.masks is None else to_tensor(step.masks, policy.device).bool()
         previous = actions.features(distribution.choose(outputs, None, legal))
         leaning = distribution.terms(outputs, th.zeros_like(previous), legal).features
         sway = (leaning[1:] - leaning[0]).abs().sum(1) / (2 * actions.size)
-        activity.append(memory[0].clone())
+        activity.append(memory[0, : actor.n_cells].clone())
         time_constants.append(CELLS[actor.cell].time_constant(rates))
         influence.append(sway.masked_fill(th.arange(steps, device=sway.device) > t, th.nan))
     return [to_numpy(th.stack(rows)) for rows in (activity, time_constants, influence)]
@@ -100,7 +101,6 @@ def episode(model: NeuroFlow, env: gym.Env | VecEnv, seed: int = 0, max_steps: i
         "time_constant": (("step", "command"), time_constants),
         "influence": (("step", "past_step"), influence),
     }
-    steps, entries = np.arange(len(features)), [f"{key}[{i}]" for key, x in shown.items() for i in range(x.shape[1])]
-    return xarray.Dataset(
-        arrays, coords=dict(step=steps, past_step=steps, entry=entries, feature=feature_names(policy))
-    )
+    steps, names = np.arange(len(features)), names_of(policy)
+    labels = dict(entry=names.observations, action_entry=names.actions, feature=feature_names(policy))
+    return xarray.Dataset(arrays, coords=dict(step=steps, past_step=steps) | labels)

@@ -49,7 +49,7 @@ def wiring(data: "Dataset") -> "Figure":
 def _lines(axes: "Axes", values: np.ndarray, names: Iterable[str], label: str) -> None:
     lines = [axes.plot(column, drawstyle="steps-mid", linewidth=1.2)[0] for column in values.T[:_MOST_LINES]]
     axes.set_ylabel(label if values.shape[1] <= _MOST_LINES else f"{label}\n(first {_MOST_LINES})")
-    if len(lines) > 1:
+    if lines:
         legend = axes.legend(lines, list(names)[:_MOST_LINES], loc="center left", bbox_to_anchor=(1, 0.5), fontsize=8)
         for text in legend.get_texts():
             text.set_parse_math(False)
@@ -61,7 +61,7 @@ def activity(data: "Dataset") -> "Figure":
     seen, acted, active, timed = figure.subplots(4, 1, sharex=True, height_ratios=[1.2, 1, 2, 2])
     source = data["observation"] if data.sizes["entry"] else data["features"]
     _lines(seen, source.values, source[source.dims[1]].values, "observation")
-    _lines(acted, data["action"].values, [f"action[{i}]" for i in range(data.sizes["action_entry"])], "action")
+    _lines(acted, data["action"].values, data["action_entry"].values, "action")
     style = dict(aspect="auto", interpolation="nearest", origin="lower")
     figure.colorbar(active.imshow(data["activity"].T, cmap="coolwarm", vmin=-1, vmax=1, **style), label="activity")
     constants = data["time_constant"].T.clip(0.1, 1000)

@@ -6,6 +6,7 @@ from sb3_neuroflow import extras
 from sb3_neuroflow.arrays import to_numpy
 from sb3_neuroflow.learning.rule import default_n_steps
 from sb3_neuroflow.networks.cells import CELLS
+from sb3_neuroflow.networks.names import names_of
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.neuroflow import NeuroFlow
 from sb3_neuroflow.settings import NAMES
@@ -13,7 +14,7 @@ from sb3_neuroflow.settings import NAMES
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_NOT_SHOWN = {"policy_kwargs", "use_sde", "sde_sample_freq", "use_sde_at_warmup", "optimize_memory_usage"}
+_NOT_SHOWN = {"policy_kwargs", "optimize_memory_usage"}
 _NETWORK_SETTINGS = ("sparsity", "cell", "n_critics")
 
 
@@ -54,13 +55,13 @@ def feature_names(policy: MlpLiquidPolicy) -> list[str]:
     """A label for each number that the actor reads of an observation."""
     if policy.actor.features_extractor is not None:
         return [f"feature[{i}]" for i in range(policy.n_features)]
-    names = []
+    names, given = [], names_of(policy).by_part
     for key, part in policy.layout.parts.items():
         if part.categories is None:
-            names += [f"{key}[{i}]" for i in range(part.size)]
+            names += given[key]
         else:
-            for i, (count, start) in enumerate(zip(*part.categories, strict=True)):
-                names += [f"{key}[{i}]={start + value}" for value in range(count)]
+            for name, count, start in zip(given[key], *part.categories, strict=True):
+                names += [f"{name}={start + value}" for value in range(count)]
     return names
 
 
@@ -75,19 +76,21 @@ def wiring(model: NeuroFlow) -> "Dataset":
         "inter_to_command": (("inter", "gate", "command"), w["command"].reshape(actor.n_inter, len(gates), -1)),
         "command_to_command": (
             ("from_command", "gate", "command"),
-            w["recurrent"].reshape(actor.n_command, len(gates), -1),
+            w["recurrent"].reshape(actor.n_cells, len(gates), -1),
         ),
         "inter_to_motor": (("inter", "motor"), w["motor"][: actor.n_inter]),
-        "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter : neurons]),
+        "command_to_motor": (("command", "motor"), w["motor"][actor.n_inter : actor.n_inter + actor.n_cells]),
         "feature_to_motor": (("feature", "motor"), w["motor"][neurons:]),
     }
+    if actor.n_command > actor.n_cells:
+        arrays["level_to_motor"] = ("level", "motor"), w["motor"][actor.n_inter + actor.n_cells : neurons]
     dense = [name for name in w if name.startswith("dense") and not name.endswith("bias")]
     layers = ["motor", *(f"hidden{i}" for i in range(len(dense) - 1)), "output"]
     for name, source, destination in zip(dense, layers, layers[1:], strict=False):
         arrays[f"{source}_to_{destination}"] = (source, destination), w[name]
-    inputs = feature_names(policy) + [f"previous action[{i}]" for i in range(policy.actions.n_features)]
-    inputs += [
-        f"change in {key}[{i}]" for key in policy.normalizer.changing for i in range(policy.normalizer.sizes[key])
-    ]
+    names, n_features = names_of(policy), policy.actions.n_features
+    acted = names.actions if len(names.actions) == n_features else [f"action[{i}]" for i in range(n_features)]
+    inputs = feature_names(policy) + [f"previous {name}" for name in acted]
+    inputs += [f"change in {name}" for key in policy.normalizer.changing for name in names.by_part[key]]
     inputs.append("first step")
     return xarray.Dataset(arrays, coords={"input": inputs, "feature": feature_names(policy), "gate": list(gates)})

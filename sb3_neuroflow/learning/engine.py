@@ -93,7 +93,7 @@ class Engine:
             reconnect(owner.optimizer, owner, others)
         owners = (policy.critic, policy.actor, policy.units)[: 2 + learns_temperature]
         steps = [OptimizerStep(owner.optimizer) for owner in owners]
-        update = Update(policy, steps, Span(0, 1, 1))
+        update = Update(policy, steps, Draw(Span(0, 1, 1), 1))
         if self._mode is True and (obstacle := update.obstacle() or acceleration.why_unavailable()):
             self._obstacles(obstacle)
         self.steps, self._watch = steps, Watch(update.places(), gradients=True)
@@ -103,7 +103,7 @@ class Engine:
         if key not in self._runners:
             check_batch_fits(self.policy, draw)
             self._runners[key] = acceleration.Runner(
-                job(self.policy, self.steps, draw.span), bool(self._mode), self._obstacles
+                job(self.policy, self.steps, draw), bool(self._mode), self._obstacles
             )
             if len(self._runners) > _KEPT_RUNNERS:
                 self._runners.popitem(last=False)

@@ -23,6 +23,8 @@ from sb3_neuroflow.settings import Settings, value_at
 
 MAX_LEARNING_RATE = 1.0
 LONGEST_FIT_INTERVAL = 250  # steps
+# Updates reach few of this many logged steps, so their stored states are computed again whenever the updates double.
+LARGE_LOG = 100_000
 BYTES_SAMPLED_TOGETHER = 1 << 20
 _RATES = ("critic_learning_rate", "learning_rate", "ent_coef_learning_rate")  # in the order of the engine's steps
 
@@ -36,6 +38,7 @@ class Run:
     updates: int
     rng: np.random.Generator
     multiplier: Multiplier
+    live_steps: int | None  # since the model began to learn from logs; None if it never has
 
 
 class Learner:
@@ -44,6 +47,7 @@ class Learner:
     def __init__(self, policy: MlpLiquidPolicy, settings: Settings) -> None:
         self.policy, self.engine = policy, Engine(policy)
         self._priorities: Priorities | None = None
+        self._logs_refreshed_at = 128  # updates
         self._ent_coef, self._prediction_loss = settings.ent_coef, 0.0
         first_rate = value_at(settings.learning_rate, 1.0)
         policy.make_optimizers(first_rate)
@@ -54,7 +58,7 @@ class Learner:
         """Give the optimisers the model's rates again, whatever they hold."""
         self._rates = [(math.nan, {})] * len(_RATES)
 
-    def _plan(self, settings: Settings, batch_size: int) -> Plan:
+    def _plan(self, settings: Settings, batch_size: int, imitates: bool = False) -> Plan:
         return make_plan(
             self.policy.actions,
             self.policy.sight,
@@ -62,10 +66,11 @@ class Learner:
             settings.burn_in,
             settings.n_steps,
             batch_size,
+            rule.Terms(imitates, settings.smoothness > 0),
         )
 
-    def _entropy_target(self, settings: Settings) -> float:
-        return rule.entropy_target(self.policy.actions, self.policy.distribution, settings.target_entropy)
+    def _entropy_target(self, settings: Settings, live_steps: int | None = None) -> float:
+        return rule.entropy_target(self.policy.actions, self.policy.distribution, settings.target_entropy, live_steps)
 
     def check(self, settings: Settings) -> None:
         """Refuse settings that do not suit this policy."""
@@ -105,22 +110,27 @@ class Learner:
                 f"An optimiser's rate was set by hand while {name} moves it too. Set model.{name} instead."
             )
 
-    def catch_up(self, settings: Settings, buffer: SequenceReplayBuffer, multiplier: Multiplier) -> bool:
+    def catch_up(self, settings: Settings, buffer: SequenceReplayBuffer, run: Run) -> bool:
         """Fit statistics and compute missing memories, if that is due. Returns whether memories were computed."""
         policy, units, ent_coef = self.policy, self.policy.units, settings.ent_coef
         if buffer.owner != policy.identity:  # its memories come from other networks, or from before any statistics
             buffer.owner, buffer.stale = policy.identity, [np.arange(buffer.sequences.count)]
-            buffer.unfitted = buffer.sequences.count
+            buffer.unfitted, buffer.unfitted_logs = buffer.sequences.count - buffer.logged, buffer.logged
+        if buffer.logged > LARGE_LOG and run.updates >= 2 * self._logs_refreshed_at:
+            buffer.stale, self._logs_refreshed_at = [*buffer.stale, np.arange(buffer.logged)], run.updates
         seen = units.count.item()
         given = None if ent_coef == "auto" else float(str(ent_coef).removeprefix("auto_"))
         if given is not None and (not seen or ent_coef != self._ent_coef or not settings.learns_temperature):
             units.set_temperature(given)
         self._ent_coef = ent_coef
-        if buffer.unfitted and (buffer.stale or buffer.unfitted >= min(seen / 20, LONGEST_FIT_INTERVAL)):
+        unfitted = buffer.unfitted + buffer.unfitted_logs
+        if unfitted and (buffer.stale or unfitted >= min(seen / 20, LONGEST_FIT_INTERVAL)):
             factors = refresh.fit_statistics(policy, buffer, temperature_has_units=given is not None)
-            multiplier.rescale(factors[0] / factors[-1])
+            run.multiplier.rescale(factors[0] / factors[-1])
             if given is not None and not settings.learns_temperature:  # rounding must not build up as the scale moves
                 units.set_temperature(given)
+        if not settings.learns_temperature:
+            units.pessimism.fill_(1)  # as in SAC, whose settings these usually are
         if not buffer.stale:
             return False
         policy.set_training_mode(False)
@@ -141,8 +151,8 @@ class Learner:
         :param guard: is entered around each stretch of work that must not be left half done
         """
         self.prepare(settings, run)
-        plan, buffer.sequences.fast = self._plan(settings, batch_size), bool(settings.compile)
-        span, count, _ = plan.values
+        plan = self._plan(settings, batch_size, imitates=run.live_steps is not None)
+        span, count, buffer.sequences.fast = *plan.values[:2], bool(settings.compile)
         # Sampling costs much the same for one batch as for a dozen small ones.
         together = max(BYTES_SAMPLED_TOGETHER // (count * sum(span) * buffer.sequences.steps.row_bytes), 1)
         totals = np.zeros(len(METRICS))
@@ -155,13 +165,13 @@ class Learner:
         return self._report(settings, totals / updates)
 
     def _starts(
-        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, windows: int
+        self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, windows: int, recency: float
     ) -> tuple[np.ndarray, np.ndarray]:
         uniform = run.rng.random(windows)
         if not settings.prioritized_replay:
             self._priorities = None
-            return (uniform * buffer.sequences.count).astype(np.int64), np.zeros(0, np.float32)
-        if self._priorities is None or self._priorities.sequences is not buffer.sequences:
+            return buffer.sequences.draw(uniform, recency), np.zeros(0, np.float32)
+        if self._priorities is None or self._priorities.steps is not buffer.sequences.steps:
             self._priorities = Priorities(buffer.sequences, bool(settings.compile))
         exponents = (value_at(x, run.remaining) for x in (settings.priority_exponent, settings.importance_exponent))
         return self._priorities.sample(uniform, *exponents)
@@ -171,27 +181,34 @@ class Learner:
         knobs = rule.knobs(
             settings.gamma,
             tau,
-            self._entropy_target(settings),
+            self._entropy_target(settings, run.live_steps),
             settings.learns_temperature,
+            settings.smoothness,
             run.updates,
+            run.live_steps or 0,
             run.multiplier.value,
         )
         adam = [number for step in self.engine.steps for number in step.begin()]
         return np.array([*knobs, min(settings.max_grad_norm or math.inf, 1e30), *adam], np.float32)
 
     def _windows(
-        self, buffer: SequenceReplayBuffer, starts: np.ndarray, span: rule.Span
+        self, buffer: SequenceReplayBuffer, starts: np.ndarray, span: rule.Span, rng: np.random.Generator | None = None
     ) -> tuple[list[np.ndarray], Walk]:
-        """Windows as a job takes them, and where the rows that follow the burn-in are stored."""
+        """Windows as a job takes them, and where the rows that follow the burn-in are stored.
+
+        :param rng: for a buffer that imagines other outcomes; None takes the real ones
+        """
         changing = self.policy.normalizer.changing
         windows, walk = buffer.windows(starts, sum(span), changing)
-        return windows.flat(self.policy.layout.parts, changing), Walk(*(x[span.burn_in :] for x in walk))
+        if rng is not None:
+            buffer.imagine(windows, walk, rng)
+        return windows.flat(self.policy.full_layout.parts, changing), Walk(*(x[span.burn_in :] for x in walk))
 
     def _rehearse(self, buffer: SequenceReplayBuffer, run: Run, draw: Draw | None) -> Sequence[np.ndarray]:
         """The gradients of the memory's loss; zeros at an update that draws no windows for it."""
         if draw is None:
             return [np.broadcast_to(np.float32(0), x.shape) for x in predicting_weights(self.policy)]
-        starts = run.rng.integers(buffer.sequences.count, size=draw.windows)
+        starts = buffer.sequences.draw(run.rng.random(draw.windows))
         if draw.from_episode_starts:
             starts = buffer.sequences.onto_episode_starts(starts, draw.span.steps)
         arrays, walk = self._windows(buffer, starts, draw.span)
@@ -205,10 +222,10 @@ class Learner:
         self, settings: Settings, buffer: SequenceReplayBuffer, run: Run, plan: Plan, updates: int
     ) -> np.ndarray:
         """Returns the sum of the updates' metrics."""
-        policy, (span, count, _) = self.policy, plan.values
+        policy, (span, count) = self.policy, plan.values[:2]
         runner = self.engine.runner(Update, plan.values, settings.prioritized_replay)
-        starts, importance = self._starts(settings, buffer, run, updates * count)
-        arrays, walk = self._windows(buffer, starts, span)
+        starts, importance = self._starts(settings, buffer, run, updates * count, plan.recency)
+        arrays, walk = self._windows(buffer, starts, span, run.rng)
         rows = (span.steps + (1 if rule.bootstraps_once(policy.actions, span) else span.n_steps)) * count
         normal = run.rng.standard_normal((updates, rows, policy.distribution.n_noise), np.float32)
         memories = np.empty((span.steps, len(starts), sum(buffer.state_widths)), np.float32)

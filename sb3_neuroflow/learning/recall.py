@@ -35,7 +35,8 @@ def recall(policy: MlpLiquidPolicy, batch: Unrolled, w_actor: Weights[Tensor], w
             if critic.n_command
             else command
         )
-    features, critic_features = (batch.inputs(x.features_extractor)[:, : policy.n_features] for x in (actor, critic))
+    features = batch.inputs(actor.features_extractor)[:, : policy.n_features]
+    critic_features = batch.for_critic(critic.features_extractor, policy.n_features)
     return Recalled(inter, command, features.detach() if shared else features, own, critic_features)
 
 

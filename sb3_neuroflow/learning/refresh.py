@@ -24,13 +24,12 @@ def fit_statistics(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, temper
 
     Returns the factor by which each signal's values changed in the critics' own units.
     """
-    rows, size = buffer.sequences.latest(buffer.unfitted), _rows_per_pass(policy)
-    buffer.unfitted, normalizer = 0, policy.normalizer
+    rows, size, normalizer = buffer.take_unfitted(), _rows_per_pass(policy), policy.normalizer
     for chunk in np.array_split(rows, -(-len(rows) // size)):
         earlier = buffer.sequences.earlier(chunk)
         after, before = (buffer.raw_parts(x[earlier != chunk], normalizer.changing) for x in (chunk, earlier))
         changes = {key: np.subtract(after[key], before[key], dtype=np.float64) for key in after}
-        normalizer.fit(buffer.raw_parts(chunk, normalizer.standardized), changes)
+        normalizer.fit(buffer.raw_parts(chunk, normalizer.fitted_keys, imagined=True), changes)
     factors = policy.units.fit(*buffer.outcomes(rows), temperature_has_units)
     for critic in (policy.critic, policy.critic_target):
         critic.scale_outputs(factors.repeat_interleave(policy.n_critics))
@@ -42,7 +41,7 @@ def replay_memories(
     policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer, starts: np.ndarray, length: int, scan: Scan
 ) -> tuple[np.ndarray, Walk]:
     """Both networks' memories after each row of the windows at ``starts``, (length, windows, width)."""
-    keys = policy.layout.parts, policy.normalizer.changing
+    keys = policy.full_layout.parts, policy.normalizer.changing
     arrays, walk = buffer.windows(starts, length, keys[1])
     windows = Windows.from_flat([to_tensor(x, policy.device) for x in arrays.flat(*keys)], *keys)
     batch, _ = Unrolled.of(policy, windows, scan)
@@ -55,7 +54,8 @@ def compute_stale_memories(policy: MlpLiquidPolicy, buffer: SequenceReplayBuffer
     stale = np.unique(np.concatenate(buffer.stale))
     successors = buffer.sequences.steps["next"][stale, 0]
     waiting = np.setdiff1d(stale, successors[successors % 2 == 0] // 2)
-    length = min(_STEPS_PER_PASS, 1 + max(len(stale) // max(len(waiting), 1), 2))
+    sequences = max(len(waiting), 1)
+    length = min(max(_STEPS_PER_PASS, _rows_per_pass(policy) // sequences), 1 + max(len(stale) // sequences, 2))
     width = max(_rows_per_pass(policy) // length, 1)
     while len(waiting):
         memories, walk = replay_memories(policy, buffer, waiting[:width], length, scan)

@@ -13,9 +13,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch as th
 from torch import Tensor
 
-from sb3_neuroflow.arrays import CLIP
 from sb3_neuroflow.learning.recall import Recalled, last_reached, recall
-from sb3_neuroflow.networks.inputs import Sight
+from sb3_neuroflow.networks.inputs import Sight, next_features
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.networks.units import INITIAL_TEMPERATURE, VALUE_SCALE, Units
@@ -29,10 +28,22 @@ Number = TypeVar("Number", float, Tensor)
 
 DISCRETE_ENTROPY_SHARE = 0.15  # of the largest entropy, as the default target
 BOX_ENTROPY = -0.5  # for each entry, as the default target
-IMITATION_WEIGHT = 0.1  # against the memory's other losses
+OUTLOOK_WEIGHT = 5.0  # against the critics' TD errors
+MATCHING_WEIGHT = 0.1  # against the memory's other losses
 LOG_TEMPERATURE_RANGE = (-14.0, 3.0)  # keeps a target that cannot be met from driving the temperature away for good
 LONGEST_AVERAGE = 2000  # updates over which the predicting actor is averaged
 AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
+
+MOVEMENT_COST = 0.1  # in typical rewards, for moving across half of a Box's range
+SWITCHING_COST = 0.03  # the same for changing a discrete choice
+SMALL_MOVE = 0.02  # below this the cost is quadratic, or the action would stick short of where it should be
+
+# After learning from logs. `imitation_loss` explains the first three.
+LEEWAY, LIVE_LEEWAY, DOUBT = 0.9, 0.15, 0.03
+SETTLING_STEPS = 30_000  # live steps over which the policy gains its freedom
+GENTLE_BOX_ENTROPY = -2.0, -1.0  # at first, and after twice that many: noise of 1.5% and 4% of the action's range
+DISCRETE_SETTLING = 6.0  # times as quickly, for discrete actions
+_SMALLEST_MISS = 1e-3
 
 
 class Span(NamedTuple):
@@ -41,6 +52,13 @@ class Span(NamedTuple):
     burn_in: int  # only bring the states up to date
     steps: int  # T
     n_steps: int  # n
+
+
+class Terms(NamedTuple):
+    """Which optional terms the actor's loss has."""
+
+    imitation: bool = False
+    smoothness: bool = False
 
 
 class Knobs(NamedTuple, Generic[Number]):
@@ -53,6 +71,17 @@ class Knobs(NamedTuple, Generic[Number]):
     learned: Number  # 1 if the temperature is learned, and 0 if the user has fixed it
     reward_weight: Number  # in the actor's objective
     cost_weight: Number
+    smoothness: Number
+    experience: Number  # live steps since learning from logs began, in units of SETTLING_STEPS
+
+
+class Departure(NamedTuple):
+    """How the policy departs from the stored actions. Each field is (T * B,)."""
+
+    gains: Tensor  # has the gradient of the policy's value
+    distances: Tensor  # from the stored action
+    misses: Tensor | None  # the mode's mean squared distance, for a Box
+    pulls: Tensor  # the size of Q's gradient by a Box action, or the stored choice's advantage
 
 
 class Estimates(NamedTuple):
@@ -63,8 +92,10 @@ class Estimates(NamedTuple):
     traces: Tensor | None  # the policy's probability of the stored action, (T + n, B)
     entropy: Tensor  # of the policy, (T + n, B)
     target_share: Tensor | float  # of the entropy target, given the legal actions, (T, B)
-    imitation_errors: Tensor | None = None  # if given, the actor learns from these and not from q_policy, (T, B)
+    matching_errors: Tensor | None = None  # if given, the actor learns from these and not from q_policy, (T, B)
     outlook_errors: Tensor | None = None  # the critics' squared error in foreseeing what the action leads to, (T, B)
+    movement: Tensor | None = None  # the cost of leaving the previous action, (T, B)
+    departure: Departure | None = None
 
 
 class Outcomes(NamedTuple):
@@ -91,12 +122,17 @@ def default_n_steps(actions: Actions, sight: Sight) -> int:
     return 2 if sight is Sight.SYMBOLS else 4
 
 
-def entropy_target(actions: Actions, distribution: Distribution, requested: float | str) -> float:
+def entropy_target(
+    actions: Actions, distribution: Distribution, requested: float | str, live_steps: int | None
+) -> float:
     lowest, highest = distribution.entropy_range
     if requested == "auto":
-        return (
-            BOX_ENTROPY * actions.n_free if isinstance(actions, ContinuousActions) else DISCRETE_ENTROPY_SHARE * highest
-        )
+        if isinstance(actions, ContinuousActions):
+            if live_steps is None:
+                return BOX_ENTROPY * actions.n_free
+            first, last = GENTLE_BOX_ENTROPY
+            return (first + (last - first) * min(live_steps / (2 * SETTLING_STEPS), 1)) * actions.n_free
+        return DISCRETE_ENTROPY_SHARE * highest
     if not lowest <= float(requested) <= highest:
         raise ValueError(
             f"target_entropy={requested} cannot be reached: the entropy of {actions.space} lies between {lowest:g} "
@@ -106,11 +142,19 @@ def entropy_target(actions: Actions, distribution: Distribution, requested: floa
 
 
 def knobs(
-    gamma: float, tau: float, target_entropy: float, learned: bool, updates: int, multiplier: float
+    gamma: float,
+    tau: float,
+    target_entropy: float,
+    learned: bool,
+    smoothness: float,
+    updates: int,
+    live_steps: int,
+    multiplier: float,
 ) -> Knobs[float]:
     """The actor maximises (Q_reward + multiplier Q_cost) / (1 + multiplier)."""
     averaging = 1 / min(1 + AVERAGED_SHARE * updates, LONGEST_AVERAGE)
-    return Knobs(gamma, tau, averaging, target_entropy, learned, 1 / (1 + multiplier), multiplier / (1 + multiplier))
+    mix = 1 / (1 + multiplier), multiplier / (1 + multiplier)
+    return Knobs(gamma, tau, averaging, target_entropy, learned, *mix, smoothness, live_steps / SETTLING_STEPS)
 
 
 def pool_critics(actions: Actions, q: Tensor, pessimism: Tensor) -> Tensor:
@@ -186,12 +230,23 @@ def critic_loss(td_errors: Tensor, weights: Tensor) -> Tensor:
     return (td_errors * td_errors * (0.5 * weights)).sum()
 
 
+def robust_critic_loss(td_errors: Tensor, weights: Tensor) -> Tensor:
+    """Huber's loss, which is linear beyond the mean absolute error.
+
+    On a slow plant, a new set point moves the return a hundred times as far as an action does. Under the square, the
+    critics' slope by the action is then mostly noise, and following it is not safe.
+    """
+    sizes = td_errors.abs()
+    inner = th.minimum(sizes, (sizes.detach().mean(1, keepdim=True) * weights).sum((2, 3), keepdim=True)).detach()
+    return (inner * (sizes - 0.5 * inner) * weights).sum()
+
+
 def actor_loss(q_policy: Tensor, entropy: Tensor, temperature: Tensor, mix: Tensor, weights: Tensor) -> Tensor:
     """-E[sum over s of mix_s Q_s + temperature H]; mix is (S, 1, 1)."""
     return (th.addcmul((q_policy * mix).sum(0), temperature, entropy) * -weights).sum()
 
 
-def imitation_errors(
+def matching_errors(
     actions: DiscreteActions, log_p: Tensor, advantages: Tensor, masks: Tensor | None, temperature: Tensor
 ) -> Tensor:
     """-sum over a of softmax(Q / temperature)(a) log pi(a), for each row, summed over the branches.
@@ -201,6 +256,54 @@ def imitation_errors(
     """
     goal = (actions.legal(advantages, masks) / temperature.clamp(min=1e-8)).softmax(-1)
     return -(actions.by_feature(goal) * log_p).sum(-1)
+
+
+def departure(actions: Actions, now: PolicyTerms, taken: Tensor, pull: Tensor) -> Departure:
+    """:param pull: the gradient of Q by the action's features"""
+    gains = ((now.features - now.features.detach()) * pull).sum(-1)
+    if now.gaussian is not None:
+        mean, std = now.gaussian
+        misses = (actions.features(mean.tanh()) - taken).square().sum(-1)
+        distances = 0.5 * (misses + actions.features(std * std).sum(-1))
+        return Departure(gains, distances, misses.detach() / actions.size, pull.square().mean(-1).sqrt())
+    assert now.log_probabilities is not None
+    advantages = (pull * (taken - now.features.detach())).sum(-1)
+    return Departure(gains, -(now.log_probabilities * taken).sum(-1), None, advantages)
+
+
+def imitation_loss(departure: Departure, td_errors: Tensor, weights: Tensor, experience: Tensor) -> Tensor:
+    """-Q, and what keeps the policy near the stored actions, where alone the critics can be believed.
+
+    Let g be the typical gradient of Q by the action, e the typical TD error, and s how far the policy typically misses
+    the stored actions. For a Box the term is (g / D + doubt (e / g s)^2 g / s) |mode - a|^2 / 2. So in any units of
+    reward the policy settles at most D = LEEWAY s away: logs with much variety say much about other actions, and those
+    of an exact controller say nothing. It stays nearer still where the action's effect, g s, is lost in the critics'
+    errors. For discrete actions the term is -2 g log pi(a), where g is the typical advantage.
+
+    :param experience: live steps so far, in units of ``SETTLING_STEPS``. With it, Q takes over.
+    """
+
+    def mean(x: Tensor) -> Tensor:
+        return (x.view(weights.shape) * weights).sum()
+
+    pull = mean(departure.pulls.square()).sqrt() + 1e-12
+    if departure.misses is None:
+        return mean(departure.distances) * (2 * pull / (1 + DISCRETE_SETTLING * experience)) - mean(departure.gains)
+    misses = mean(departure.misses) + _SMALLEST_MISS**2
+    reach = (LEEWAY**2 * misses + (LIVE_LEEWAY * experience).square()).sqrt()
+    doubt = DOUBT * (-experience).exp() * mean(td_errors[0, 0].square()) / (pull * misses * misses.sqrt())
+    return mean(departure.distances) * (pull / reach + doubt) - mean(departure.gains)
+
+
+def movement_costs(actions: Actions, now: PolicyTerms, previous: Tensor) -> Tensor:
+    """For moving away from the previous action, in typical rewards, as a mean over the entries, (rows,).
+
+    The cost grows in line with the distance, and so calms jitter without forbidding a jump that pays.
+    """
+    if now.gaussian is None:
+        return (previous * (1 - now.features)).sum(-1) * (SWITCHING_COST / actions.size)
+    moved = actions.features(now.gaussian[0].tanh()) - previous
+    return (moved * moved + SMALL_MOVE**2).sqrt().sum(-1) * (MOVEMENT_COST / actions.size)
 
 
 def temperature_loss(log_temperature: Tensor, entropy: Tensor, target: Tensor | float, weights: Tensor) -> Tensor:
@@ -213,7 +316,7 @@ def losses(
     outcomes: Outcomes,
     log_temperature: Tensor,
     bonus: Tensor,
-    target_entropy: Tensor,
+    knobs: Knobs[Tensor],
     mix: Tensor,
 ) -> Losses:
     """All three losses. Each reaches its own heads only, so their sum can be differentiated."""
@@ -224,17 +327,22 @@ def losses(
         targets = critic_targets(estimates, outcomes, bonus, n)
         weights = loss_weights(outcomes.is_step[:steps], outcomes.importance)
     td_errors, entropy = estimates.q_taken - targets[:, None], estimates.entropy[:steps]
-    critic = critic_loss(td_errors, weights)
+    runs_a_plant = estimates.movement is not None and estimates.departure is not None
+    critic = (robust_critic_loss if runs_a_plant else critic_loss)(td_errors, weights)
     if estimates.outlook_errors is not None:
-        critic = critic + (estimates.outlook_errors * weights).sum()
-    if estimates.imitation_errors is None:
+        critic = critic + OUTLOOK_WEIGHT * (estimates.outlook_errors * weights).sum()
+    if estimates.matching_errors is None:
         actor = actor_loss(estimates.q_policy[:, :steps], entropy, temperature, mix, weights)
     else:
-        actor = IMITATION_WEIGHT * (estimates.imitation_errors * weights).sum()
+        actor = MATCHING_WEIGHT * (estimates.matching_errors * weights).sum()
+    if estimates.movement is not None:
+        actor = actor + (estimates.movement * weights).sum() * (knobs.smoothness / VALUE_SCALE)
+    if estimates.departure is not None:
+        actor = actor + imitation_loss(estimates.departure, td_errors.detach(), weights, knobs.experience)
     return Losses(
         critic,
         actor,
-        temperature_loss(log_temperature, entropy, target_entropy * estimates.target_share, weights),
+        temperature_loss(log_temperature, entropy, knobs.target_entropy * estimates.target_share, weights),
         td_errors.detach(),
         weights,
     )
@@ -251,15 +359,11 @@ def consequences(policy: MlpLiquidPolicy, windows: Windows[Tensor], batch: Unrol
 
     That is the next observation, or its change where that is an input; then the signals; then 1 for a terminal state.
     """
-    normalizer, start, width = policy.normalizer, span.burn_in, batch.width
-    following = batch.inputs(None)[width : (span.steps + 1) * width]
-    parts = following.split([*normalizer.sizes.values(), policy.actions.n_features, normalizer.n_changing, 1], 1)
-    steady = [
-        x.clamp(-CLIP, CLIP) for key, x in zip(normalizer.sizes, parts, strict=False) if key not in normalizer.changing
-    ]
+    start, width = span.burn_in, batch.width
+    following = next_features(policy.normalizer, batch.inputs(None)[width : (span.steps + 1) * width])
     signals = VALUE_SCALE * policy.units.scaled(windows.signals[start:][: span.steps])
     terminal = 1 - windows.survives[start:][: span.steps, :, None]
-    return th.cat((parts[-2], *steady, signals.flatten(0, 1), terminal.flatten(0, 1)), 1)
+    return th.cat((*following, signals.flatten(0, 1), terminal.flatten(0, 1)), 1)
 
 
 def prediction_errors(predicted: Tensor, actual: Tensor, outcomes: int) -> Tensor:
@@ -269,24 +373,32 @@ def prediction_errors(predicted: Tensor, actual: Tensor, outcomes: int) -> Tenso
     return ((predicted - actual).square() * weights).sum(-1)
 
 
-def memory_loss(policy: MlpLiquidPolicy, windows: Windows[Tensor], span: Span, scan: Scan) -> tuple[Tensor, Tensor]:
-    """How badly the memories foresee what each step leads to, and the memories after each step.
+def memory_loss(
+    policy: MlpLiquidPolicy, windows: Windows[Tensor], span: Span, scan: Scan
+) -> tuple[Tensor, Tensor, Tensor]:
+    """How badly the memories foresee what each step leads to, the memories after each step, and for each feature
+    the actor's mean squared error and how often it was zero.
 
     A memory that can predict the next observation and reward holds all that values depend on. With real-valued readings
     this is all that it learns from, since the gradients of values, whose targets keep moving, only disturb it. The next
     symbol is often pure chance, and teaches little, so with symbols it learns from the critic and the actor too.
     """
     (batch, taken), rows = Unrolled.of(policy, windows, scan, span.burn_in), span.steps * windows.is_step.shape[1]
-    actual, errors, memories = consequences(policy, windows, batch, span), [], []
+    actual, predictions, memories = consequences(policy, windows, batch, span), [], []
     for network, first in policy.rememberers(batch.first):
         w = network.weights()
         inter, command = (x[:rows] for x in batch.run(network, w, first, None))
-        errors.append(
-            prediction_errors(network.foresee(w, inter, command, taken[:rows]), actual, policy.units.signals + 1)
-        )
+        predictions.append(network.foresee(w, inter, command, taken[:rows]))
         memories.append(command.detach())
     weights = loss_weights(windows.is_step[span.burn_in :][: span.steps], None).flatten()
-    return (sum(errors) * weights).sum(), th.cat(memories, 1).view(span.steps, batch.width, -1)
+    errors = sum(prediction_errors(predicted, actual, policy.units.signals + 1) for predicted in predictions)
+    observed, foreseen = actual[:, : policy.n_features], predictions[0].detach()[:, : policy.n_features]
+    usual = th.stack(((foreseen - observed).square(), (observed == 0).float()))
+    return (
+        (errors * weights).sum(),
+        th.cat(memories, 1).view(span.steps, batch.width, -1),
+        (weights.expand(2, 1, -1) @ usual)[:, 0],
+    )
 
 
 def bootstraps_once(actions: Actions, span: Span) -> bool:
@@ -302,6 +414,7 @@ def estimate(
     taken: Tensor,
     normal: Tensor,
     mix: Tensor,
+    terms: Terms,
 ) -> tuple[Estimates, Tensor]:
     """What the networks make of the windows, and their memories after each step that takes a loss.
 
@@ -325,17 +438,26 @@ def estimate(
 
     def value(x: Recalled, action: Tensor) -> Tensor:
         assessed = target.assess(w_target, x.critic_command.detach(), x.critic_features.detach())
-        return pool_critics(actions, by_critic(target.q_values(w_target, assessed, action)[0]), units.pessimism)
+        return units.centres[1, :, None, None] + pool_critics(
+            actions, by_critic(target.q_values(w_target, assessed, action)[0]), units.pessimism
+        )
 
-    now, imitation, outlook = act(present, slice(rows)), None, None
-    if policy.sight is Sight.SYMBOLS and isinstance(actions, DiscreteActions) and now.log_probabilities is not None:
-        # Q is linear in each branch's probabilities, so its gradient by them holds each choice's advantage.
-        q_now = value(present, chances := now.features.detach().requires_grad_())
-        (advantages,), q_now = th.autograd.grad((q_now * mix).sum(), chances), q_now.detach()
-        legal, temperature = None if masks is None else masks[:rows], units.log_temperature.detach().exp()
-        imitation = imitation_errors(actions, now.log_probabilities, advantages, legal, temperature).view(-1, width)
+    now, matching, outlook = act(present, slice(rows)), None, None
+    moved = departed = None
+    if terms.imitation or (policy.sight is Sight.SYMBOLS and isinstance(actions, DiscreteActions)):
+        # For discrete actions Q is linear in each branch's probabilities, so its gradient holds the advantages.
+        q_now = value(present, action := now.features.detach().requires_grad_())
+        (pull,), q_now = th.autograd.grad((q_now * mix).sum(), action), q_now.detach()
+        if terms.imitation:
+            departed = departure(actions, now, taken[:rows], pull)
+        elif isinstance(actions, DiscreteActions) and now.log_probabilities is not None:
+            legal, temperature = None if masks is None else masks[:rows], units.log_temperature.detach().exp()
+            matching = matching_errors(actions, now.log_probabilities, pull, legal, temperature).view(-1, width)
     else:
         q_now = value(present, now.features)
+    if terms.smoothness:
+        goes_on = windows.has_past[span.burn_in :][: span.steps]
+        moved = movement_costs(actions, now, batch.previous[:rows]).view(-1, width) * goes_on
     with th.no_grad():
         if bootstraps_once(actions, span):
             later = later.map(lambda x: last_reached(x, windows.is_step[span.burn_in + 1 :]))
@@ -348,13 +470,15 @@ def estimate(
         actual = consequences(policy, windows, batch, span)
         outlook = prediction_errors(hidden @ w_critic["outlook"], actual, units.signals + 1).sum(0).view(-1, width)
     estimates = Estimates(
-        q_taken=by_critic(q_taken),
+        q_taken=by_critic(q_taken) + units.centres[0, :, None, None, None],
         q_policy=th.cat((q_now, q_then.expand(-1, span.n_steps, -1)), 1),
         traces=None if followed is None else followed.view(-1, width),
         entropy=th.cat((now.entropy.view(-1, width), then.entropy.view(-1, width).expand(span.n_steps, -1))),
         target_share=now.target_share.view(-1, width) if isinstance(now.target_share, Tensor) else now.target_share,
-        imitation_errors=imitation,
+        matching_errors=matching,
         outlook_errors=outlook,
+        movement=moved,
+        departure=departed,
     )
     memories = (present.command, present.critic_command)[: 1 + bool(critic.n_command)]
     return estimates, th.cat(memories, 1).detach().view(span.steps, width, -1)
@@ -378,6 +502,7 @@ def evaluate(
     windows: Windows[Tensor],
     span: Span,
     knobs: Knobs[Tensor],
+    terms: Terms,
     normal: Tensor,
     importance: Tensor | None,
     scan: Scan,
@@ -387,11 +512,11 @@ def evaluate(
     :param normal: the only randomness, for the policy's actions
     :param importance: each window's weight under prioritised replay
     """
-    units, (batch, taken) = policy.units, Unrolled.of(policy, windows, scan, span.burn_in)
+    units, (batch, taken) = policy.units, Unrolled.of(policy, windows, scan, span.burn_in, span.steps)
     mix = th.stack((knobs.reward_weight, knobs.cost_weight)[: units.signals]).view(-1, 1, 1)
-    estimates, memories = estimate(policy, windows, batch, span, taken, normal, mix)
+    estimates, memories = estimate(policy, windows, batch, span, taken, normal, mix, terms)
     discount = knobs.gamma if batch.elapsed is None else knobs.gamma ** batch.elapsed[span.burn_in + 1 :]
     outcomes = read_outcomes(windows, span, units, discount, importance)
     with th.no_grad():
         bonus = entropy_bonus(policy.actions, estimates.entropy, units.log_temperature.exp(), knobs.learned)
-    return losses(estimates, outcomes, units.log_temperature, bonus, knobs.target_entropy, mix), estimates, memories
+    return losses(estimates, outcomes, units.log_temperature, bonus, knobs, mix), estimates, memories

@@ -1,5 +1,6 @@
 """One update as a fixed sequence of tensor operations: apply the rule, move the weights, measure."""
 
+import math
 from collections.abc import Collection, Sequence
 
 import torch as th
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.optimizer import N_NUMBERS, OptimizerStep, follow
+from sb3_neuroflow.learning.plan import Draw
 from sb3_neuroflow.networks.inputs import Sight
 from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
@@ -25,13 +27,14 @@ METRICS = (
     "ent_coef",
     "reward_scale",
 )
+_ERROR_AVERAGING = 0.005
 
 
 class _Job:
     """:param steps: for the critic, the actor and, if it is learned, the temperature"""
 
-    def __init__(self, policy: MlpLiquidPolicy, steps: Sequence[OptimizerStep], span: rule.Span) -> None:
-        self.policy, self.steps, self.span = policy, steps, span
+    def __init__(self, policy: MlpLiquidPolicy, steps: Sequence[OptimizerStep], draw: Draw) -> None:
+        self.policy, self.steps, self.span, self.terms = policy, steps, draw.span, draw.terms
 
     def places(self) -> list[Collection[object]]:
         optimizers = [place for step in self.steps for place in step.places()]
@@ -44,7 +47,7 @@ class _Job:
         return next(filter(None, obstacles), None)
 
     def _windows(self, arrays: Sequence[Tensor]) -> Windows[Tensor]:
-        return Windows.from_flat(arrays, self.policy.layout.parts, self.policy.normalizer.changing)
+        return Windows.from_flat(arrays, self.policy.full_layout.parts, self.policy.normalizer.changing)
 
 
 def predicting_weights(policy: MlpLiquidPolicy) -> list[Tensor]:
@@ -59,7 +62,9 @@ class Rehearsal(_Job):
     def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the loss, the fresh memories, and the gradient of each of the ``predicting_weights``."""
         with th.enable_grad():
-            loss, memories = rule.memory_loss(self.policy, self._windows(inputs), self.span, scan)
+            loss, memories, misses = rule.memory_loss(self.policy, self._windows(inputs), self.span, scan)
+            usual = self.policy.usual_errors
+            usual.copy_(th.where(misses < math.inf, th.lerp(usual, misses, _ERROR_AVERAGING), usual))
             weights = predicting_weights(self.policy)
             return [loss.detach(), memories, *(th.autograd.grad(loss, weights) if weights else ())]
 
@@ -78,10 +83,16 @@ class Update(_Job):
         knobs, windows = rule.Knobs(*values[:n_knobs]), self._windows(rest[len(rehearsed) :])
         with th.enable_grad():
             weighted = importance if len(importance) else None
-            losses, estimates, memories = rule.evaluate(policy, windows, self.span, knobs, normal, weighted, scan)
+            losses, estimates, memories = rule.evaluate(
+                policy, windows, self.span, knobs, self.terms, normal, weighted, scan
+            )
             loss = losses.critic + losses.actor + losses.temperature
             norm = self._descend(loss, rehearsed, values[n_knobs], values[n_knobs + 1 :])
         with th.no_grad():
+            (centre, lagging), targets = policy.units.centres, (estimates.q_taken - losses.td_errors)[:, 0]
+            mean = (targets * losses.weights).sum((1, 2))
+            centre.copy_(th.where(mean.abs() < math.inf, centre.lerp(mean, policy.units.centring), centre))
+            lagging.lerp_(centre, knobs.tau)
             follow(policy.critic_target, policy.critic, knobs.tau)
             follow(policy.averaged_actor, policy.actor, knobs.averaging)
             is_step = windows.is_step[self.span.burn_in :][: self.span.steps]

@@ -8,7 +8,9 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_neuroflow.arrays import Array, ops
+from sb3_neuroflow.networks import levels
 from sb3_neuroflow.networks.network import Core, LiquidNetwork, Weights, biases, dense_blocks, synapses, wiring_seed
+from sb3_neuroflow.networks.noise import HeldNoise
 from sb3_neuroflow.networks.wiring import motor_wiring
 
 
@@ -22,11 +24,20 @@ class Actor(LiquidNetwork):
     def __init__(self, core: Core, motor_neurons: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__(core)
         self._layers = [(f"dense{i}", f"dense{i}_bias") for i in range(len(hidden) + 1)]
-        blocks, self._features = self._core_blocks(core), core.features
+        blocks = self._core_blocks(core)
         sparse = motor_wiring(core.neurons, motor_neurons, core.sparsity, wiring_seed())
-        motor = synapses(np.concatenate((sparse, np.ones((core.features, motor_neurons)))))
+        motor = synapses(np.concatenate((sparse, np.ones((core.levels + core.features, motor_neurons)))))
         dense = dense_blocks([motor_neurons, *hidden, outputs])
+        self.held_noise = HeldNoise(self.n_cells, core.actions)
         self._pack({**blocks, "motor": motor, "motor_bias": biases(1, motor_neurons, spread=0.1), **dense})
+
+    def reset_noise(self, batch_size: int = 1) -> None:
+        """SB3 calls this under ``use_sde``, as often as ``sde_sample_freq`` says."""
+        self.held_noise.draw(batch_size)
+
+    def get_std(self) -> Tensor:
+        """The standard deviation, before the squashing, at the last step that was collected under ``use_sde``."""
+        return th.from_numpy(self.held_noise.std)
 
     def read_out(self, w: Weights[Array], inter: Array, command: Array, inputs: Array) -> Array:
         """The parameters of the action distribution. ``inputs`` may be just the features, with which they begin."""
@@ -36,7 +47,8 @@ class Actor(LiquidNetwork):
         for weight, bias in self._layers[:-1]:
             x = self._activate(xp.linear(x, w[weight], w[bias]))
         weight, bias = self._layers[-1]
-        return xp.linear(x, w[weight], w[bias])
+        outputs = xp.linear(x, w[weight], w[bias])
+        return outputs if self.n_command == self.n_cells else levels.lift(outputs, command[..., self.n_cells :])
 
 
 def learned_tensors(network: "LiquidNetwork | AveragedActor") -> list[Tensor]:

@@ -74,6 +74,25 @@ def build_inputs(statistics: Mapping[str, Array], seen: Seen[Array], previous_ac
     return xp.cat((seen.features, previous_action, xp.within_clip(change), 1 - has_past))
 
 
+def inputs_of(normalizer: Normalizer, key: str, n_action_features: int) -> list[int]:
+    """Which entries of the input come from this key of the observation."""
+    sizes, changing = normalizer.sizes, normalizer.changing
+    origins = np.repeat(
+        [*sizes, "", *changing], [*sizes.values(), n_action_features, *map(sizes.__getitem__, changing)]
+    )
+    return np.flatnonzero(origins == key).tolist()
+
+
+def next_features(normalizer: Normalizer, inputs: Array) -> list[Array]:
+    """What a memory predicts of the next step's inputs: the readings' change, then all other features."""
+    pieces, start = [inputs[..., -1 - normalizer.n_changing : -1]], 0
+    for key, size in normalizer.sizes.items():
+        if key not in normalizer.changing:
+            pieces.append(ops(inputs).within_clip(inputs[..., start : start + size]))
+        start += size
+    return pieces
+
+
 def _extract(normalizer: Normalizer, extractor: nn.Module, prepared: dict[str, Array]) -> Array:
     """An extractor gets what SB3 would give it: tensors in the space's shapes, with categories one-hot."""
     layout, shaped = normalizer.layout, {}

@@ -14,6 +14,7 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_neuroflow.arrays import Array, ops
+from sb3_neuroflow.networks import levels
 from sb3_neuroflow.networks.cells import CELLS
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.networks.wiring import encoder_wiring, layer_sizes
@@ -74,6 +75,8 @@ class Core(NamedTuple):
     actions: int  # features of an action
     foreseen: int  # how many numbers describe what a step leads to; 0 if nothing is predicted
     outcomes: int  # how many of those, at their end, are the step's signals and whether it was terminal
+    levels: int = 0  # command neurons, after the cell's own, that each follow one entry of the action
+    unwired: Sequence[int] = ()  # inputs that the memory must not read
 
 
 class LiquidNetwork(nn.Module):
@@ -88,21 +91,22 @@ class LiquidNetwork(nn.Module):
         super().__init__()
         self.cell, self.activation, self.features_extractor = core.cell, core.activation, None
         self._foreseen, self._outcomes, self._normalized = core.foreseen, core.outcomes, core.normalized
-        self.n_inter, self.n_command = layer_sizes(core.neurons) if core.neurons else (0, 0)
+        self.n_inter, self.n_cells = layer_sizes(core.neurons) if core.neurons else (0, 0)
+        self.n_command, self._features = self.n_cells + core.levels, core.features
 
     def _core_blocks(self, core: Core) -> dict[str, Block]:
         if not core.neurons:
             return {}
         cell, wiring = CELLS[core.cell], encoder_wiring(core.inputs, core.neurons, core.sparsity, wiring_seed())
-        gates, gains = len(cell.gates), th.tensor(cell.gains).repeat_interleave(self.n_command)
+        gates, gains = len(cell.gates), th.tensor(cell.gains).repeat_interleave(self.n_cells)
         blocks = {
-            "inter": synapses(wiring.inter),
+            "inter": synapses(wiring.inter * ~np.isin(np.arange(core.inputs), core.unwired)[:, None]),
             "inter_bias": biases(1, self.n_inter, spread=0.3),
             "command": synapses(
                 np.kron([gate not in cell.only_recurrent for gate in cell.gates], wiring.command), gains
             ),
-            "command_bias": biases(1, gates * self.n_command),
-            "onset": biases(1, gates * self.n_command),
+            "command_bias": biases(1, gates * self.n_cells),
+            "onset": biases(1, gates * self.n_cells),
             "recurrent": synapses(
                 np.kron([gate not in cell.only_driven for gate in cell.gates], wiring.recurrent), gains
             ),
@@ -127,8 +131,8 @@ class LiquidNetwork(nn.Module):
         self.register_buffer("offset", th.zeros_like(self.mask))
         if self.n_command:
             offsets, cell = self.unpack(self.offset), CELLS[self.cell]
-            offsets["command_bias"].copy_(cell.initial_biases(self.n_command))
-            offsets["onset"][:, : self.n_command] = cell.onset
+            offsets["command_bias"].copy_(cell.initial_biases(self.n_cells))
+            offsets["onset"][:, : self.n_cells] = cell.onset
 
     def check(self) -> None:
         """Refuse what a user has done to the tensors, if the network cannot run with it."""
@@ -178,9 +182,16 @@ class LiquidNetwork(nn.Module):
 
     def act(self, w: Weights[Array], inputs: Array, command: Array, elapsed: Array | None) -> tuple[Array, Array]:
         """One step's outputs, which only an actor has, and the command neurons after it."""
-        inter, drive = self.drive(w, inputs)
-        command = CELLS[self.cell].step(ops(command).linear(command, w["recurrent"], drive), command, elapsed)
-        return self.read_out(w, inter, command, inputs), command
+        (inter, drive), xp, n = self.drive(w, inputs), ops(command), self.n_cells
+        cells = command if n == self.n_command else command[..., :n]
+        after = CELLS[self.cell].step(xp.linear(cells, w["recurrent"], drive), cells, elapsed)
+        if n < self.n_command:
+            after = xp.cat((after, levels.step(self._level_gates(inputs), command[..., n:], None)))
+        return self.read_out(w, inter, after, inputs), after
+
+    def _level_gates(self, inputs: Array) -> Array:
+        previous_action = inputs[..., self._features :][..., : self.n_command - self.n_cells]
+        return levels.gates(previous_action, inputs[..., -1:])
 
     def read_out(self, w: Weights[Array], inter: Array, command: Array, inputs: Array) -> Array:
         return command[..., :0]
@@ -189,8 +200,12 @@ class LiquidNetwork(nn.Module):
         self, w: Weights[Tensor], inputs: Tensor, command: Tensor, keep: Tensor, elapsed: Tensor | None, scan: Scan
     ) -> tuple[Tensor, Tensor]:
         """Inter and command neurons over T steps. They and the inputs have T * B rows; keep and elapsed are (T, B)."""
-        inter, drive = self.drive(w, inputs)
-        states = scan(CELLS[self.cell].step, drive.view(*keep.shape, -1), w["recurrent"], command, keep, elapsed)
+        (inter, drive), n = self.drive(w, inputs), self.n_cells
+        states = scan(CELLS[self.cell].step, drive.view(*keep.shape, -1), w["recurrent"], command[:, :n], keep, elapsed)
+        if n < self.n_command:
+            gates = self._level_gates(inputs).view(*keep.shape, -1)
+            unwired = gates.new_zeros(self.n_command - n, gates.shape[2])
+            states = th.cat((states, scan(levels.step, gates, unwired, command[:, n:], keep, None)), 2)
         return inter, states.flatten(0, 1)
 
     def foresee(self, w: Weights[Tensor], inter: Tensor, command: Tensor, action: Tensor) -> Tensor:

@@ -22,25 +22,26 @@ class Sizes(NamedTuple):
     critic_neurons: int  # 0 if the critic reads the actor's memory
     motor_neurons: int
     normalized: bool  # whether the motor neurons and all the critic's layers are, and not only its first
+    shared_extractor: bool
     actor_head: list[int]
     critic_head: list[int]
 
     def as_tensor(self) -> th.Tensor:
         """Of usual sizes, whose heads have at most one layer and just two."""
-        return th.tensor([*self[:4], sum(self.actor_head), *self.critic_head], dtype=th.float32)
+        return th.tensor([*self[:5], sum(self.actor_head), *self.critic_head], dtype=th.float32)
 
     @staticmethod
     def from_tensor(sizes: th.Tensor | None) -> "Sizes | None":
         """None for numbers that are no sizes, as when each tensor of a ``state_dict`` has been perturbed."""
-        if sizes is None or sizes.shape != (7,) or not all(x in range(MAX_NEURONS + 1) for x in sizes.tolist()):
+        if sizes is None or sizes.shape != (8,) or not all(x in range(MAX_NEURONS + 1) for x in sizes.tolist()):
             return None
-        actor, critic, motor, normalized, head, *widths = sizes.int().tolist()
-        return Sizes(actor, critic, motor, bool(normalized), [head] if head else [], widths)
+        actor, critic, motor, normalized, shared, head, *widths = sizes.int().tolist()
+        return Sizes(actor, critic, motor, bool(normalized), bool(shared), [head] if head else [], widths)
 
 
-_SMALL = Sizes(80, 0, 48, True, [48], [64, 64])
-_LARGE = Sizes(80, 0, 96, True, [96], [128, 128])
-_BEHIND_AN_EXTRACTOR = Sizes(80, 80, 48, False, [], [64, 64])
+_SMALL = Sizes(80, 0, 48, True, False, [48], [64, 64])
+_LARGE = Sizes(80, 0, 96, True, False, [96], [128, 128])
+_BEHIND_AN_EXTRACTOR = Sizes(80, 80, 48, False, True, [], [64, 64])
 
 
 def usual_sizes(features: int, has_extractor: bool) -> Sizes:
@@ -48,14 +49,18 @@ def usual_sizes(features: int, has_extractor: bool) -> Sizes:
     return _BEHIND_AN_EXTRACTOR if has_extractor else _SMALL if features <= SMALL_TASK else _LARGE
 
 
-def sizes(actor_neurons: int | None, critic_neurons: int | None, net_arch: NetArch, usual: Sizes) -> Sizes:
+def sizes(
+    actor_neurons: int | None, critic_neurons: int | None, net_arch: NetArch, shared: bool | None, usual: Sizes
+) -> Sizes:
     """The sizes that were given, and the usual ones for those that were left open."""
     if actor_neurons is not None:
         neurons = checks.count("actor_neurons", actor_neurons, 2, MAX_NEURONS)
         usual = usual._replace(actor_neurons=neurons, motor_neurons=layer_sizes(neurons)[0])
     if critic_neurons is not None:
         usual = usual._replace(critic_neurons=checks.count("critic_neurons", critic_neurons, 2, MAX_NEURONS))
-    return usual if net_arch is None else Sizes(*usual[:4], *_head_widths(net_arch))
+    if shared is not None:
+        usual = usual._replace(shared_extractor=bool(shared))
+    return usual if net_arch is None else Sizes(*usual[:5], *_head_widths(net_arch))
 
 
 def _head_widths(net_arch: Sequence[int] | dict[str, Sequence[int]]) -> tuple[list[int], list[int]]:

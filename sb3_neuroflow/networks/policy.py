@@ -3,7 +3,7 @@
 import copy
 import inspect
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -19,35 +19,50 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from sb3_neuroflow import checks
-from sb3_neuroflow.arrays import Array
+from sb3_neuroflow.arrays import Array, to_numpy
 from sb3_neuroflow.networks import options
 from sb3_neuroflow.networks.actor import Actor, AveragedActor, learned_tensors
 from sb3_neuroflow.networks.averaging import EditDetector
 from sb3_neuroflow.networks.cells import CELLS
 from sb3_neuroflow.networks.contract import DroppedStateAlarm, read_starts, read_state
 from sb3_neuroflow.networks.critic import Critic
-from sb3_neuroflow.networks.inputs import Sight
+from sb3_neuroflow.networks.inputs import Sight, inputs_of
 from sb3_neuroflow.networks.network import Core, LiquidNetwork, refuse_stateless_call
 from sb3_neuroflow.networks.state import State, StateLayout
 from sb3_neuroflow.networks.stepper import Stepper
 from sb3_neuroflow.networks.units import Units
 from sb3_neuroflow.networks.wiring import layer_sizes
 from sb3_neuroflow.spaces import action_type
+from sb3_neuroflow.spaces.continuous import SquashedGaussian
 from sb3_neuroflow.spaces.normalizer import Normalizer
-from sb3_neuroflow.spaces.observations import ElapsedTime, Observation, ObservationLayout, Parts, count_rows, key_order
+from sb3_neuroflow.spaces.observations import (
+    ACHIEVED,
+    DESIRED,
+    ElapsedTime,
+    Observation,
+    ObservationLayout,
+    Parts,
+    count_rows,
+    key_order,
+    split_space,
+)
+from sb3_neuroflow.spaces.team import AGENT
 from sb3_neuroflow.storage import archive, files, formats, widening
 from sb3_neuroflow.watch import Derived, Snapshot, Watch, members_of
 
 # Without it the memory learns to tell the few early episodes apart, and not the task. Symbols make that easier.
+
 WEIGHT_DECAY, WEIGHT_DECAY_ON_SYMBOLS = 0.1, 0.2
 
 
 class Traits(NamedTuple):
-    """What a model's policy and its buffer must agree on, besides the spaces."""
+    """What a policy is built for, besides the spaces."""
 
     elapsed_time: ElapsedTime
     uses_masks: bool
     has_cost: bool
+    critic_only: tuple[str, ...]
+    hindsight: bool
 
 
 class MlpLiquidPolicy(BasePolicy):
@@ -59,6 +74,7 @@ class MlpLiquidPolicy(BasePolicy):
     """
 
     default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+    usual_errors: th.Tensor
 
     def __init__(
         self,
@@ -75,15 +91,18 @@ class MlpLiquidPolicy(BasePolicy):
         n_critics: int = 2,
         features_extractor_class: type[BaseFeaturesExtractor] | None = None,
         features_extractor_kwargs: dict[str, Any] | None = None,
-        share_features_extractor: bool = False,
+        share_features_extractor: bool | None = None,
         normalize_images: bool = True,
         normalize_observations: bool = True,
         optimizer_class: type[th.optim.Optimizer] | None = None,
         optimizer_kwargs: dict[str, Any] | None = None,
+        integral_action: bool = False,
         *,
         elapsed_time: ElapsedTime = None,
         uses_masks: bool = False,
         has_cost: bool = False,
+        critic_only: Sequence[str] = (),
+        hindsight: bool = False,
     ) -> None:
         given = locals()
         arguments = {name: given[name] for name in list(inspect.signature(MlpLiquidPolicy.__init__).parameters)[1:]}
@@ -101,12 +120,15 @@ class MlpLiquidPolicy(BasePolicy):
             optimizer_kwargs=optimizer_kwargs,
             squash_output=isinstance(action_space, spaces.Box),
         )
-        self._arguments, self.traits = arguments, Traits(elapsed_time, uses_masks, has_cost)
+        self._arguments, self.traits = (
+            arguments,
+            Traits(elapsed_time, uses_masks, has_cost, tuple(critic_only), hindsight),
+        )
         self.actions = action_type(action_space)
         self.distribution = self.actions.distribution(options.std_bounds(log_std_bounds))
         self.n_critics = checks.count("n_critics", n_critics, 1, 100)
-        self.share_features_extractor = share_features_extractor
         self._alarm = DroppedStateAlarm()
+        self.labels: dict[str, Any] = {}  # what exports need besides: the signals' names, and a team's spaces
         self._build()
         if optimizer_class is None:
             decay = WEIGHT_DECAY_ON_SYMBOLS if self.sight is Sight.SYMBOLS else WEIGHT_DECAY
@@ -115,22 +137,29 @@ class MlpLiquidPolicy(BasePolicy):
     @options.float32_by_default()
     def _build(self, usual: options.Sizes | None = None) -> None:
         given, actions = self._arguments, self.actions
-        self.layout = ObservationLayout(self.observation_space, self.traits.elapsed_time)
-        if len(self.layout.parts) > 1:  # weights that come from elsewhere must say which key each input belongs to
+        shown, hidden = split_space(self.observation_space, self.traits.critic_only)
+        self.layout = ObservationLayout(shown, self.traits.elapsed_time)  # what acting needs
+        self.full_layout = ObservationLayout(self.observation_space, self.traits.elapsed_time)
+        if len(self.full_layout.parts) > 1:  # weights that come from elsewhere must say which key each input belongs to
             self.register_buffer("key_order", th.tensor(key_order(self.observation_space), dtype=th.float32))
         standardized = self._keys_to_standardize()
         changing = [key for key in self.layout.parts if key in standardized and self._only_flattens]
         self.normalizer = Normalizer(self.layout, standardized, changing, self.normalize_images)
+        n_hidden = 0
+        if hidden is not None:
+            boxes = {key for key, x in hidden.items() if isinstance(x, spaces.Box) and given["normalize_observations"]}
+            self.normalizer.hidden = Normalizer(ObservationLayout(hidden), boxes, [], False)
+            n_hidden = sum(self.normalizer.hidden.sizes.values())
 
         signals, changes = 1 + self.traits.has_cost, self.normalizer.n_changing
         sparsity = checks.number("sparsity", given["sparsity"], 0, 0.99)
         cell, activation = checks.one_of("cell", given["cell"], CELLS), options.activation(given["activation_fn"])
         extractor = self._make_extractor()
         features = sum(self.normalizer.sizes.values()) if extractor is None else extractor.features_dim
-        usual = usual or options.usual_sizes(features + actions.n_features, extractor is not None)
+        usual = usual or options.usual_sizes(features + n_hidden + actions.n_features, extractor is not None)
         self.register_buffer("usual_sizes", usual.as_tensor())  # so that the weights load whatever is usual then
         self.sizes = sizes = self._sizes_with(usual)
-        self.n_features, self._usual = features, usual
+        self.n_features, self._usual, self.share_features_extractor = features, usual, sizes.shared_extractor
         self.sight = (
             Sight.EXTRACTED if extractor is not None else Sight.READINGS if self._reads_numbers else Sight.SYMBOLS
         )
@@ -145,17 +174,23 @@ class MlpLiquidPolicy(BasePolicy):
             actions=actions.n_features,
             foreseen=features + signals + 1 if extractor is None else 0,
             outcomes=signals + 1,
+            levels=actions.size if given["integral_action"] and self.squash_output else 0,
         )
+        if self.traits.hindsight and extractor is None:
+            self.normalizer.relative_goal = ACHIEVED in self.layout.parts
+            core = core._replace(unwired=inputs_of(self.normalizer, DESIRED, actions.n_features))
         self.actor = Actor(core, sizes.motor_neurons, sizes.actor_head, self.distribution.n_outputs)
-        memory = layer_sizes(sizes.critic_neurons or sizes.actor_neurons)[1]
-        core = core._replace(neurons=sizes.critic_neurons)
+        memory = layer_sizes(sizes.critic_neurons)[1] if sizes.critic_neurons else self.actor.n_command
+        core = core._replace(neurons=sizes.critic_neurons, levels=0, features=features + n_hidden)
         self.critic = Critic(core, memory, actions, self.n_critics * signals, sizes.critic_head)
         # The target has no extractor, since its heads read the critic's own memory and features.
         self.critic_target = copy.deepcopy(self.critic).requires_grad_(False)
         self.critic.features_extractor = extractor
         self.actor.features_extractor = extractor if self.share_features_extractor else self._make_extractor()
         self.averaged_actor = AveragedActor(self.actor)
-        self.units = Units(signals)
+        self.units = Units(signals, centred=self.sight is not Sight.SYMBOLS)
+        if core.foreseen:  # for each feature that is predicted: the mean squared error, and how often it is zero
+            self.register_buffer("usual_errors", th.zeros(2, features))
         self.state_layout = StateLayout(self.actor.n_command, actions.n_features, changes + 1, self.critic.n_command)
         self.acting_layout, self.asking_layout = (self.state_layout._replace(critic=n) for n in (0, memory))
         self.identity = secrets.token_hex(8)  # tells the states that these networks stored from any others
@@ -166,7 +201,9 @@ class MlpLiquidPolicy(BasePolicy):
 
     def _sizes_with(self, usual: options.Sizes) -> options.Sizes:
         given = self._arguments
-        return options.sizes(given["actor_neurons"], given["critic_neurons"], given["net_arch"], usual)
+        return options.sizes(
+            given["actor_neurons"], given["critic_neurons"], given["net_arch"], given["share_features_extractor"], usual
+        )
 
     @property
     def _reads_numbers(self) -> bool:
@@ -177,6 +214,9 @@ class MlpLiquidPolicy(BasePolicy):
         images = any(part.is_image for part in self.layout.parts.values())
         combines = self.features_extractor_class is CombinedExtractor and not images
         return self.features_extractor_class is FlattenExtractor or (combines and self.normalize_images)
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        return self.features_extractor_class(self.layout.space, **self.features_extractor_kwargs)
 
     def _make_extractor(self) -> BaseFeaturesExtractor | None:
         return None if self._only_flattens else self.make_features_extractor()
@@ -243,9 +283,21 @@ class MlpLiquidPolicy(BasePolicy):
         self._actor_stepper.of(self)
         self._edits.accept()
 
-    def read_masks(self, action_masks: ArrayLike | None, rows: int) -> np.ndarray | None:
+    def reset_noise(self, batch_size: int = 1) -> None:
+        self.actor.reset_noise(batch_size)
+
+    @th.no_grad()
+    def start_noise_at(self, log_std: float) -> None:
+        """Give a new actor this standard deviation, or the nearest within ``log_std_bounds``."""
+        assert isinstance(self.distribution, SquashedGaussian)
+        bias = self.actor.unpack(self.actor.flat)[f"dense{len(self.sizes.actor_head)}_bias"]
+        bias[:, self.actions.size :] = self.distribution.output_for(log_std)
+
+    def read_masks(self, action_masks: ArrayLike | None, parts: Mapping[str, Array]) -> np.ndarray | None:
         if action_masks is not None:
-            return self.actions.read_masks(action_masks, rows)
+            return self.actions.read_masks(action_masks, count_rows(parts))
+        if (choices := self.labels.get("agent_choices")) is not None:
+            return choices[to_numpy(parts[AGENT])[:, 0]]
         if self.traits.uses_masks:
             raise ValueError(
                 "This model was trained with action masks, so it needs action_masks=env.action_masks(). "
@@ -283,7 +335,7 @@ class MlpLiquidPolicy(BasePolicy):
         flat = read_state(
             None if state is None else state[0], read_starts(episode_start, rows), (rows, states.acting_width)
         )
-        action, after = self.act(parts, states.split(flat), self.read_masks(action_masks, rows), deterministic, False)
+        action, after = self.act(parts, states.split(flat), self.read_masks(action_masks, parts), deterministic, False)
         return action if batched else action.squeeze(0), (after,)
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
@@ -362,12 +414,13 @@ class MlpLiquidPolicy(BasePolicy):
         return self._arguments | {"lr_schedule": self._dummy_schedule}
 
     def as_saved(self) -> dict[str, object]:
-        return {"arguments": self._arguments, "weights": self.state_dict()}
+        return {"arguments": self._arguments, "weights": self.state_dict(), "labels": self.labels}
 
     @classmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
         policy = cls(lr_schedule=cls._dummy_schedule, **saved["arguments"])
         policy.load_state_dict(widening.weights(policy, saved["weights"]))
+        policy.labels = saved.get("labels", {})
         return policy
 
     def save(self, path: files.Target) -> None:

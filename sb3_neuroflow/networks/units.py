@@ -11,6 +11,7 @@ VALUE_SCALE = 5.0
 INITIAL_TEMPERATURE = 0.3  # in typical rewards
 BELIEVED_AFTER = 3  # times that a signal must reach a size before that size counts in full
 LIMIT = 30.0  # times the largest size that counts
+CENTRING = 0.01  # how far the centre moves towards the mean target in an update
 _STEADY = 0.7
 _SMALLEST_SCALE = 1e-30
 _LARGEST_SHIFT = 10.0  # of the scale in one fit, beyond which a learned temperature says nothing about the new rewards
@@ -31,9 +32,11 @@ class Units(nn.Module):
     terminals: Tensor  # steps that led to a terminal state
     events: Tensor  # those, and steps whose reward differed from the one before
     pessimism: Tensor  # from 0 to 1, as far as staying alive is what pays
+    centres: Tensor  # the mean value, which the critics' heads need not hold; then the same for the target critics
+    centring: Tensor  # how quickly that follows the targets
     optimizer: th.optim.Optimizer
 
-    def __init__(self, signals: int) -> None:
+    def __init__(self, signals: int, centred: bool) -> None:
         super().__init__()
         self.signals = signals
         self.log_temperature = nn.Parameter(th.full((1,), math.log(INITIAL_TEMPERATURE / VALUE_SCALE)))
@@ -42,6 +45,8 @@ class Units(nn.Module):
         self.register_buffer("largest", th.zeros(BELIEVED_AFTER, signals, dtype=th.float64))
         self.register_buffer("square_sum", th.zeros(signals, dtype=th.float64))
         self.register_buffer("pessimism", th.zeros(1))
+        self.register_buffer("centres", th.zeros(2, signals))
+        self.register_buffer("centring", th.full((1,), CENTRING * centred))
         for name in ("total", "terminals", "events", "count"):
             self.register_buffer(name, th.zeros((), dtype=th.float64))
 
@@ -89,4 +94,6 @@ class Units(nn.Module):
         if temperature_has_units or (has_units[0] and factors[0] > 1 / _LARGEST_SHIFT):
             self.log_temperature.add_(factors[0].log())
         self.scale.copy_(scale)
-        return th.where(has_units, factors, 1.0)
+        factors = th.where(has_units, factors, 1.0)
+        self.centres.mul_(factors)
+        return factors

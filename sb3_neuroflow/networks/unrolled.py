@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 import torch as th
 from torch import Tensor, nn
 
-from sb3_neuroflow.networks.inputs import build_inputs, see
+from sb3_neuroflow.networks.inputs import Seen, build_inputs, see
 from sb3_neuroflow.networks.network import LiquidNetwork, Weights
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.networks.state import State
@@ -21,10 +21,12 @@ class Unrolled:
     """Windows, prepared once for every network that reads them. Results have one row per (step, window).
 
     :param observations: raw parts, (T, B, size)
-    :param previous: the features of the action before each step, (T, B, n_features)
+    :param previous: the features of the action before each step, (T, B, n_features). The first counts even at the
+        start of an episode, where it means that the policy takes over from someone else.
     :param keep: 0 where a step starts an episode, (T, B)
     :param first: the state before the first step
     :param burn_in: steps at the start that only bring the states up to date
+    :param steps: how many take a loss after those, if some more follow that need no gradient
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Unrolled:
         first: State[Tensor],
         scan: Scan,
         burn_in: int = 0,
+        steps: int | None = None,
     ) -> None:
         self._normalizer, self._keep, self._scan, self._burn_in = normalizer, keep, scan, burn_in
         self._parts, self.first, self.width = (
@@ -43,14 +46,15 @@ class Unrolled:
             first,
             keep.shape[1],
         )
-        self._previous = (previous * keep[..., None]).flatten(0, 1)
+        self._previous = th.cat((previous[:1], previous[1:] * keep[1:, :, None])).flatten(0, 1)
+        self._trained_rows = None if steps is None else (burn_in + steps) * self.width
         self._inputs: dict[nn.Module | None, Tensor] = {}
         elapsed = normalizer.elapsed(normalizer.statistics, self._parts)
         self.elapsed = None if elapsed is None else elapsed.reshape(keep.shape)
 
     @classmethod
     def of(
-        cls, policy: "MlpLiquidPolicy", windows: Windows[Tensor], scan: Scan, burn_in: int = 0
+        cls, policy: "MlpLiquidPolicy", windows: Windows[Tensor], scan: Scan, burn_in: int = 0, steps: int | None = None
     ) -> tuple[Self, Tensor]:
         """Stored windows, and the features of the action in each row that follows the burn-in."""
         features, trail = (
@@ -58,20 +62,44 @@ class Unrolled:
             policy.normalizer.trail_of(windows.earlier, windows.has_past[0]),
         )
         first = policy.state_layout.from_memories(windows.memories[0], features[0], trail)
-        batch = cls(policy.normalizer, windows.observations, features[:-1], windows.has_past, first, scan, burn_in)
+        batch = cls(
+            policy.normalizer, windows.observations, features[:-1], windows.has_past, first, scan, burn_in, steps
+        )
         return batch, features[burn_in + 1 :].flatten(0, 1)
+
+    def _see(self, extractor: nn.Module | None) -> Seen[Tensor]:
+        normalizer, rows = self._normalizer, self._trained_rows
+        if extractor is None or rows is None:
+            return see(normalizer, normalizer.statistics, extractor, self._parts)
+        trained = see(normalizer, normalizer.statistics, extractor, {k: x[:rows] for k, x in self._parts.items()})
+        with th.no_grad():  # going back through an extractor costs twice as much as going forward
+            later = see(normalizer, normalizer.statistics, extractor, {k: x[rows:] for k, x in self._parts.items()})
+        return Seen(th.cat((trained.features, later.features)), None, None)
 
     def _all_inputs(self, extractor: nn.Module | None) -> Tensor:
         if extractor not in self._inputs:
             statistics, trail = self._normalizer.statistics, self.first.trail
-            seen = see(self._normalizer, statistics, extractor, self._parts)
+            seen = self._see(extractor)
             trail = th.cat((trail, seen.trail()[: -self.width])) * self._keep.reshape(-1, 1)
             self._inputs[extractor] = build_inputs(statistics, seen, self._previous, trail)
         return self._inputs[extractor]
 
+    @property
+    def previous(self) -> Tensor:
+        """The features of the action before each step that follows the burn-in."""
+        return self._previous[self._burn_in * self.width :]
+
     def inputs(self, extractor: nn.Module | None) -> Tensor:
         """Of the steps that follow the burn-in."""
         return self._all_inputs(extractor)[self._burn_in * self.width :]
+
+    def for_critic(self, extractor: nn.Module | None, n_features: int) -> Tensor:
+        """The features that a critic's heads read: those of the inputs, and those of the keys that only it reads."""
+        features, hidden = self.inputs(extractor)[:, :n_features], self._normalizer.hidden
+        if hidden is None:
+            return features
+        more = hidden.prepare(hidden.statistics, self._parts).values()
+        return th.cat((features, *(x[self._burn_in * self.width :] for x in more)), 1)
 
     def run(
         self,

@@ -1,5 +1,6 @@
 """Experience, kept in order and with the states that go with it."""
 
 from sb3_neuroflow.replay.buffer import SequenceReplayBuffer
+from sb3_neuroflow.replay.hindsight import HindsightBuffer
 
-__all__ = ["SequenceReplayBuffer"]
+__all__ = ["HindsightBuffer", "SequenceReplayBuffer"]

@@ -18,6 +18,7 @@ from sb3_neuroflow.replay.table import Schema
 from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces import action_type
 from sb3_neuroflow.spaces.observations import WHOLE, ElapsedTime, Observation, ObservationLayout, Parts
+from sb3_neuroflow.spaces.team import IDLE
 
 Infos = Sequence[dict[str, Any]]
 
@@ -44,6 +45,20 @@ class Step(NamedTuple):
     done: np.ndarray
     masks: np.ndarray | None
     next_masks: np.ndarray | None
+
+
+class Logs(NamedTuple):
+    """Episodes in their inner form, one after another."""
+
+    parts: Parts
+    stored: np.ndarray
+    signals: np.ndarray
+    masks: np.ndarray | None
+    # One row for each episode:
+    lengths: np.ndarray
+    last_parts: Parts
+    last_masks: np.ndarray | None
+    terminal: np.ndarray
 
 
 class _Gathered(np.ndarray):
@@ -111,7 +126,10 @@ class SequenceReplayBuffer(ReplayBuffer):
         seen: Schema = {self._columns[key]: ((part.size,), part.dtype) for key, part in self._layout.parts.items()}
         if self.uses_masks:
             seen[MASK] = ((self._actions.n_features,), bool)
-        other: Schema = {
+        return Sequences(self.capacity, seen, self._step_columns())
+
+    def _step_columns(self) -> Schema:
+        return {
             "action": ((self._actions.size,), self._actions.stored_dtype),
             "signals": ((1 + self.has_cost,), np.float32),
             "done": ((), np.float32),
@@ -119,13 +137,13 @@ class SequenceReplayBuffer(ReplayBuffer):
             "memories": ((sum(self.state_widths),), np.float32),
             "priority": ((), np.float32),
         }
-        return Sequences(self.capacity, seen, other)
 
     def reset(self) -> None:
         self.sequences = self._empty_sequences()
         self.sequences.cut(self.n_envs)
         self.collected = 0  # steps that a model added itself; these count towards `learning_starts`
         self.unfitted = 0  # newest steps that the model's statistics have not seen
+        self.unfitted_logs = 0  # the same for logged steps
         self.stale: list[np.ndarray] = []  # rows whose memories, and those after them, must be computed
         self.owner = ""  # the identity of the networks that the memories belong to
 
@@ -191,12 +209,12 @@ class SequenceReplayBuffer(ReplayBuffer):
         signals = np.empty((self.n_envs, 1 + self.has_cost), np.float32)
         signals[:, 0] = reward
         for env, info in enumerate(infos if self.has_cost else ()):
-            if "cost" not in info:
+            if "cost" not in info and IDLE not in info:
                 raise ValueError(
                     f"cost_limit is set, but env {env} gave no info['cost']{when}. "
                     "Report a cost at every step (0 if there is none), or drop cost_limit."
                 )
-            signals[env, 1] = -np.asarray(info["cost"], dtype=np.float32).item()
+            signals[env, 1] = -np.asarray(info.get("cost", 0), dtype=np.float32).item()
         if np.count_nonzero(np.isfinite(signals)) != signals.size:
             env, signal = np.argwhere(~np.isfinite(signals))[0]
             name = ("reward", "cost")[signal]
@@ -204,6 +222,22 @@ class SequenceReplayBuffer(ReplayBuffer):
         return signals
 
     def _append(self, step: Step, infos: Infos, past: Past | None) -> None:
+        if not any(IDLE in info for info in infos):
+            self._append_all(step, infos, past)
+            return
+        active = np.array([IDLE not in info for info in infos])
+
+        def theirs(x: Any) -> Any:
+            if isinstance(x, dict):
+                return {key: rows[active] for key, rows in x.items()}
+            return None if x is None else x[active]
+
+        with self.sequences.only(active):
+            if active.any():
+                step = Step(*map(theirs, step))
+                self._append_all(step, [x for x in infos if IDLE not in x], past and Past(*map(theirs, past)))
+
+    def _append_all(self, step: Step, infos: Infos, past: Past | None) -> None:
         seen, next_seen = self._seen(step.parts, step.masks), self._seen(step.next_parts, step.next_masks)
         continues, before = self.sequences.continues(seen), self.sequences.newest
         timeout = np.zeros(len(infos), np.float32)
@@ -218,7 +252,35 @@ class SequenceReplayBuffer(ReplayBuffer):
             row["memories"], known = past.memories, {"has_past": past.has_past, "previous_action": past.previous_action}
             rows = self.sequences.append(row, next_seen, step.done, continues & past.has_past, known)
             self.collected += len(rows)
+        starting = rows[~self.sequences.steps["has_past"][rows]]
+        self.sequences.steps["previous_action"][starting] = self._actions.nothing
         self.unfitted += len(rows)
+
+    def add_logs(self, logs: Logs) -> None:
+        """Keep whole episodes for good, beside the ``capacity``."""
+        if shortage := self.memory_shortage(self.sequences.count - self.logged, len(logs.stored)):
+            raise ValueError(shortage)
+        lasts = logs.lengths.cumsum() - 1
+        firsts, done = lasts + 1 - logs.lengths, np.zeros(len(logs.stored), np.float32)
+        done[lasts] = 1
+        timeout, has_past, previous = done.copy(), np.roll(done == 0, 1), np.roll(logs.stored, 1, 0)
+        timeout[lasts], previous[firsts] = ~logs.terminal, self._actions.nothing
+        step = self._seen(logs.parts, logs.masks) | dict(action=logs.stored, signals=logs.signals, done=done)
+        step |= dict(timeout=timeout, has_past=has_past, previous_action=previous, memories=_ZERO, priority=_ZERO)
+        self._before_rows_move(len(logs.stored))
+        self.stale.append(self.sequences.keep(step, self._seen(logs.last_parts, logs.last_masks), logs.lengths))
+        self.unfitted_logs += len(logs.stored)
+
+    def _before_rows_move(self, more_logged: int = 0) -> None:
+        count = self.sequences.count
+        if count > self.logged and any((rows >= self.logged).any() for rows in self.stale):
+            self.stale = [np.arange(count + more_logged)]
+
+    def take_unfitted(self) -> np.ndarray:
+        """The rows that the model's statistics have not seen. They count as seen from now on."""
+        logs = np.arange(self.logged - self.unfitted_logs, self.logged)
+        rows, self.unfitted, self.unfitted_logs = np.concatenate((logs, self.sequences.latest(self.unfitted))), 0, 0
+        return rows
 
     def continues(self, parts: Parts, masks: np.ndarray | None) -> np.ndarray:
         """Which envs' newest stored steps led to these observations."""
@@ -256,7 +318,11 @@ class SequenceReplayBuffer(ReplayBuffer):
         joined = ~(walk.is_end[:steps] | walk.is_end[1 : steps + 1])
         self.sequences.steps["memories"][walk.rows[1 : steps + 1][joined]] = after[:steps][joined]
 
-    def raw_parts(self, rows: np.ndarray, keys: Collection[str]) -> Parts:
+    def imagine(self, windows: Windows[np.ndarray], walk: Walk, rng: np.random.Generator) -> None:
+        """Change, in place, windows that values are about to be learned from. Hindsight does."""
+
+    def raw_parts(self, rows: np.ndarray, keys: Collection[str], imagined: bool = False) -> Parts:
+        """:param imagined: as the learner would typically see them, after ``imagine``"""
         return {key: self.sequences.steps[self._columns[key]][rows] for key in keys}
 
     def outcomes(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -268,7 +334,9 @@ class SequenceReplayBuffer(ReplayBuffer):
         """Single transitions in SB3's form, for code that expects them. Training uses ``windows``."""
         if not self.sequences.count:
             raise ValueError("The replay buffer is empty. Collect or add some steps first.")
-        windows, _ = self.windows(np.random.randint(self.sequences.count, size=batch_size), 2)  # noqa: NPY002
+        rng = np.random.default_rng(np.random.randint(2**31))  # noqa: NPY002
+        windows, walk = self.windows(rng.integers(self.sequences.count, size=batch_size), 2)
+        self.imagine(windows, walk, rng)
 
         def observations(t: int) -> Any:
             obs = self._normalize_obs(self._layout.join({k: x[t] for k, x in windows.observations.items()}), env)
@@ -279,24 +347,24 @@ class SequenceReplayBuffer(ReplayBuffer):
         samples = DictReplayBufferSamples if self._layout.is_dict else ReplayBufferSamples
         return samples(observations(0), self.to_torch(actions), observations(1), *map(self.to_torch, (dones, rewards)))
 
-    def memory_shortage(self, steps: int) -> str | None:
-        """What to tell the user, if this many steps would not fit in memory."""
+    def memory_shortage(self, steps: int, more_logged: int = 0) -> str | None:
+        """What to tell the user, if this many steps would not fit in memory beside the logged ones."""
         row_bytes = self.sequences.steps.row_bytes
-        needed = min(steps, self.capacity) * row_bytes
+        needed = (min(steps, self.capacity) + self.logged + more_logged) * row_bytes
         available = psutil.virtual_memory().available + self.sequences.count * row_bytes
         if needed <= available:
             return None
         return (
             f"The replay buffer would need {needed / 1e9:.2f}GB of memory, hidden states included, and only "
-            f"{available / 1e9:.2f}GB is free. Use a buffer_size below {available // row_bytes:,}."
+            f"{available / 1e9:.2f}GB is free. Use a buffer_size below {available // row_bytes:,}"
+            f"{', less the number of logged steps' if self.logged + more_logged else ''}."
         )
 
     def adapt(self, n_envs: int, capacity: int) -> None:
         """Go on with another number of envs or another size. No step is dropped."""
-        capacity = -(-max(capacity, self.sequences.count) // n_envs) * n_envs
+        capacity = -(-max(capacity, self.sequences.count - self.logged) // n_envs) * n_envs
         if capacity != self.capacity:
-            if self.stale:  # row numbers are about to change
-                self.stale = [np.arange(self.sequences.count)]
+            self._before_rows_move()
             self.sequences.resize(capacity)
         if n_envs != self.n_envs:
             self.sequences.cut(n_envs)
@@ -327,10 +395,11 @@ class SequenceReplayBuffer(ReplayBuffer):
     # SB3's attributes. The arrays are (size(), n_envs, ...) and cover the filled rows only.
 
     def size(self) -> int:
-        return self.sequences.count // self.n_envs
+        return (self.sequences.count - self.logged % self.n_envs) // self.n_envs
 
     def _by_env(self, column: np.ndarray) -> np.ndarray:
-        return column[: self.size() * self.n_envs].reshape(self.size(), self.n_envs, *column.shape[1:])
+        rows = column[self.logged % self.n_envs :][: self.size() * self.n_envs]
+        return rows.reshape(self.size(), self.n_envs, *column.shape[1:])
 
     def _observations(self) -> np.ndarray | Parts:
         return self._layout.join({key: self._by_env(self.sequences.steps[c]) for key, c in self._columns.items()})
@@ -347,9 +416,10 @@ class SequenceReplayBuffer(ReplayBuffer):
             rows.flags.writeable = False
         return self._layout.join(dict(parts))
 
-    buffer_size = property(lambda self: self.capacity // self.n_envs)
-    pos = property(lambda self: self.sequences.cursor // self.n_envs)
-    full = property(lambda self: self.sequences.count == self.capacity)
+    logged = property(lambda self: self.sequences.kept)  # steps from logs, which come first in the arrays
+    buffer_size = property(lambda self: (self.logged + self.capacity) // self.n_envs)
+    pos = property(lambda self: self.logged // self.n_envs + self.sequences.cursor // self.n_envs)
+    full = property(lambda self: self.sequences.count == self.logged + self.capacity)
     observations = property(_observations, _set_observations)
     next_observations = property(_next_observations, _refuse_write)
     actions = _column(lambda self: self.sequences.steps["action"])

@@ -14,7 +14,7 @@ class Priorities:
     """An index over the buffer's ``priority`` column, rebuilt from it when needed and never saved."""
 
     def __init__(self, sequences: Sequences, fast: bool = True) -> None:
-        self.sequences = sequences
+        self.sequences, self.steps = sequences, sequences.steps  # the table is replaced when its rows move
         self._assign_leaves = acceleration.compiled(sum_tree.assign, fast)
         self._find = acceleration.compiled(sum_tree.find, fast)
         self._tree, self._exponent, self._indexed = np.zeros(0), -1.0, 0

@@ -18,6 +18,7 @@ class PolicyTerms(NamedTuple):
     entropy: Tensor
     target_share: Tensor | float  # how much of the entropy target applies, given the legal actions
     log_probabilities: Tensor | None = None  # of each choice, for discrete actions
+    gaussian: tuple[Tensor, Tensor] | None = None  # its mean and standard deviation, for a Box
 
 
 class Distribution(ABC):
@@ -51,6 +52,7 @@ class Actions(ABC):
     size: int
     stored_dtype: type
     n_features: int
+    nothing: int  # a stored value whose features are all zeros
 
     @abstractmethod
     def features(self, stored: Array) -> Array: ...
@@ -62,6 +64,10 @@ class Actions(ABC):
     @abstractmethod
     def from_env(self, action: ArrayLike) -> np.ndarray:
         """The stored form of one action or a batch; a ValueError if it is outside the space."""
+
+    @abstractmethod
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        """Which entries of actions in the env's units, (rows, size), lie within the space."""
 
     @abstractmethod
     def check_stored(self, stored: np.ndarray) -> None: ...

@@ -12,12 +12,13 @@ from sb3_neuroflow.arrays import Array, Constants, ops
 from sb3_neuroflow.spaces.actions import Actions, Distribution, PolicyTerms
 
 _LARGEST_BOUND = 1e18
+_STD_SHIFT = 0.7  # so that an output of 0 explores widely
 _EDGE = 1e-6  # keeps logarithms finite at the bounds
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 
 class ContinuousActions(Actions):
-    stored_dtype = np.float32
+    stored_dtype, nothing = np.float32, 0
 
     def __init__(self, space: spaces.Box) -> None:
         low, high = (bound.astype(np.float64).reshape(1, -1) for bound in (space.low, space.high))
@@ -45,12 +46,19 @@ class ContinuousActions(Actions):
         action = ops(stored).clip(stored * c["radius"] + c["centre"], c["low"], c["high"])
         return action.reshape((-1, *self.shape))
 
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        c = self._constants.numpy
+        return np.abs(rows - c["centre"]) <= 1.001 * np.where(c["free"], c["radius"], 1)
+
+    def scaled(self, rows: Array) -> Array:
+        """``from_env`` without its check."""
+        c = self._constants.like(rows)
+        return ops(rows).floats((rows - c["centre"]) / (c["radius"] + (1 - c["free"])))
+
     def from_env(self, action: ArrayLike) -> np.ndarray:
-        c, rows = self._constants.numpy, self._as_rows(action)
-        stored = ((rows - c["centre"]) / np.where(c["free"], c["radius"], 1)).astype(np.float32)
-        if not (np.abs(stored) <= 1.001).all():
+        if not self.holds(rows := self._as_rows(action)).all():
             raise ValueError(f"The action {rows.tolist()} is outside the action space {self.space}; clip it first.")
-        return stored
+        return self.scaled(rows)
 
     def check_stored(self, stored: np.ndarray) -> None:
         if not np.abs(stored).max() <= 1.001:
@@ -75,7 +83,12 @@ class SquashedGaussian(Distribution):
     def gaussian(self, outputs: Array) -> tuple[Array, Array]:
         """Mean and log standard deviation, before the squashing."""
         (low, high), size = self.log_std_bounds, self.actions.size
-        return outputs[..., :size], low + (high - low) * ops(outputs).sigmoid(outputs[..., size:] + 0.7)
+        return outputs[..., :size], low + (high - low) * ops(outputs).sigmoid(outputs[..., size:] + _STD_SHIFT)
+
+    def output_for(self, log_std: float) -> float:
+        low, high = self.log_std_bounds
+        share = min(max((log_std - low) / (high - low or 1), 0.05), 0.95)
+        return math.log(share / (1 - share)) - _STD_SHIFT
 
     def choose(self, outputs: Array, normal: Array | None, masks: Array | None) -> Array:
         xp = ops(outputs)
@@ -92,8 +105,9 @@ class SquashedGaussian(Distribution):
 
     def terms(self, outputs: Tensor, normal: Tensor, masks: Tensor | None) -> PolicyTerms:
         mean, log_std = self.gaussian(outputs)
-        unsquashed = th.addcmul(mean, log_std.exp(), normal)
-        return PolicyTerms(self.actions.features(unsquashed.tanh()), self._surprise(normal, log_std, unsquashed), 1.0)
+        unsquashed = th.addcmul(mean, std := log_std.exp(), normal)
+        entropy = self._surprise(normal, log_std, unsquashed)
+        return PolicyTerms(self.actions.features(unsquashed.tanh()), entropy, 1.0, gaussian=(mean, std))
 
     def log_prob(self, outputs: Tensor, stored: Tensor, masks: Tensor | None) -> Tensor:
         mean, log_std = self.gaussian(outputs)

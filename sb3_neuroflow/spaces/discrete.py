@@ -43,8 +43,8 @@ class DiscreteActions(Actions):
     stored_dtype = np.int64
 
     def __init__(self, space: spaces.Space) -> None:
-        self.counts, starts = branches_of(space)
-        self._one_hot = OneHot(self.counts, starts)
+        self.counts, self.starts = _, starts = branches_of(space)
+        self._one_hot, self.nothing = OneHot(self.counts, starts), int(starts.min()) - 1
         self.space, self.shape, self.size, self.n_features = space, space.shape or (), len(starts), self._one_hot.size
         # Branches sit side by side in a table as wide as the widest; `real` marks the cells in use.
         self._widest = int(self.counts.max())
@@ -95,6 +95,10 @@ class DiscreteActions(Actions):
         rows = self._as_rows(action)
         self.check_stored(rows)
         return rows.astype(np.int64)
+
+    def holds(self, rows: np.ndarray) -> np.ndarray:
+        start = self._constants.numpy["start"]
+        return (rows >= start) & (rows < start + self.counts) & (rows % 1 == 0)
 
     def check_stored(self, stored: np.ndarray) -> None:
         if np.count_nonzero(self.features(stored)) != stored.size:

@@ -1,24 +1,30 @@
 """What we read of a VecEnv besides its steps: action masks, and a ``VecNormalize``'s statistics."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_neuroflow.spaces.observations import WHOLE
 
 
-def has_action_masks(env: VecEnv) -> bool:
+def has_attribute(env: VecEnv, name: str) -> bool:
     try:
-        return env.has_attr("action_masks")
+        return env.has_attr(name)
     except (AttributeError, NotImplementedError):  # SuperSuit's and EnvPool's VecEnvs cannot look inside their envs
         return False
 
 
-def action_masks(env: VecEnv) -> np.ndarray:
-    return np.stack(env.env_method("action_masks"))
+def attribute(env: VecEnv | None, name: str) -> Any:
+    """The first env's, or None."""
+    return env.get_attr(name, [0])[0] if env is not None and has_attribute(env, name) else None
+
+
+def has_action_masks(env: VecEnv) -> bool:
+    return has_attribute(env, "action_masks")
 
 
 def wrapper_statistics(wrapper: VecNormalize | None) -> Mapping[str, RunningMeanStd]:
@@ -33,6 +39,24 @@ def statistics_fit(wrapper: VecNormalize | None, space: spaces.Space) -> bool:
         (space[key] if isinstance(space, spaces.Dict) else space).shape == statistics.mean.shape
         for key, statistics in wrapper_statistics(wrapper).items()
     )
+
+
+class _Relabelled(VecEnvWrapper):
+    def reset(self) -> VecEnvObs:
+        return self.venv.reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        return self.venv.step_wait()
+
+
+def with_any_bounds(env: VecEnv, space: spaces.Space) -> VecEnv:
+    """``env`` with this observation space, if its own differs only in bounds and types, which logs do not state."""
+
+    def shapes(of: spaces.Space) -> dict[str, object]:
+        members = of.spaces if isinstance(of, spaces.Dict) else {WHOLE: of}
+        return {key: x.shape if isinstance(x, spaces.Box) else x for key, x in members.items()}
+
+    return _Relabelled(env, space) if shapes(env.observation_space) == shapes(space) else env
 
 
 def check_env(env: VecEnv, uses_masks: bool) -> None:

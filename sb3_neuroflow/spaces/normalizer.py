@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sb3_neuroflow.arrays import CLIP, Array, ops, to_numpy
 from sb3_neuroflow.spaces.discrete import OneHot
 from sb3_neuroflow.spaces.envs import wrapper_statistics
-from sb3_neuroflow.spaces.observations import ObservationLayout, Parts
+from sb3_neuroflow.spaces.observations import ACHIEVED, DESIRED, ObservationLayout, Parts
 from sb3_neuroflow.watch import Derived, Watch
 
 _TIME_TOLERANCE = 0.05  # standard deviations; the wrapper that normalised a time may have slightly other statistics
@@ -45,12 +45,14 @@ class Normalizer(nn.Module):
 
     pace: Tensor
     change_moments: Tensor
+    relative_goal = False  # whether networks read the way to the goal, which serves all goals alike
+    hidden: "Normalizer | None"  # for the keys that only the critic reads
 
     def __init__(
         self, layout: ObservationLayout, standardized: set[str], changing: list[str], scale_images: bool
     ) -> None:
         super().__init__()
-        self.layout, self.standardized, self.changing = layout, standardized, changing
+        self.layout, self.standardized, self.changing, self.hidden = layout, standardized, changing, None
         self._pixel_scale = 1 / 255 if scale_images else 1.0
         self._one_hots = {key: OneHot(*part.categories) for key, part in layout.parts.items() if part.categories}
         self.sizes = {key: self._one_hots.get(key, part).size for key, part in layout.parts.items()}
@@ -100,6 +102,8 @@ class Normalizer(nn.Module):
                 shift, rest, gain, low, high = self._readers[key](c)
                 x = xp.clip((x - shift - rest) * gain, low, high)
             prepared[key] = x
+        if self.relative_goal and DESIRED in prepared:
+            prepared[DESIRED] = prepared[DESIRED] - prepared[ACHIEVED]
         return prepared
 
     def trail_of(self, earlier: Mapping[str, Tensor], has_past: Tensor) -> Tensor:
@@ -147,8 +151,14 @@ class Normalizer(nn.Module):
             else:
                 self.get_buffer(name + i).copy_(th.from_numpy(np.asarray(value)))
 
+    @property
+    def fitted_keys(self) -> set[str]:
+        return self.standardized | (set() if self.hidden is None else self.hidden.standardized)
+
     def fit(self, parts: Parts, changes: Parts) -> None:
         """Add raw observations, and their changes from the step before, to our own statistics."""
+        if self.hidden is not None:
+            self.hidden.fit(parts, {})
         for key in self.standardized:
             if not self.is_wrapped(key):
                 moments, values = self._moments(key), parts[key].astype(np.float64)
@@ -172,13 +182,19 @@ class Normalizer(nn.Module):
 
     def follow(self, wrapper: VecNormalize | None) -> None:
         """Take over a ``VecNormalize``'s present statistics, so that nothing is normalised twice."""
+        if self.hidden is not None:
+            self.hidden.follow(wrapper)
         for key, moments in wrapper_statistics(wrapper).items():
-            if wrapper is not None and np.isfinite(moments.var).all():  # one NaN from the env spoils them
+            if (
+                wrapper is not None and key in self._boxes and np.isfinite(moments.var).all()
+            ):  # one NaN from the env spoils them
                 self._store(key, moments, (moments.var + wrapper.epsilon) ** -0.5, wrapper.clip_obs, True)
 
     def attach(self, wrapper: VecNormalize | None) -> None:
         """Start on a new env. A ``VecNormalize`` that has seen nothing yet is given the statistics that we hold."""
         theirs = wrapper_statistics(wrapper)
+        if self.hidden is not None:
+            self.hidden.attach(wrapper)
         for key, i in self._boxes.items():
             self.get_buffer("wrapped" + i).zero_()
             ours = self._moments(key)

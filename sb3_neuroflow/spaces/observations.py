@@ -1,7 +1,7 @@
 """Reading observations. Inside the package one is a dict of flat *parts*, each (rows, size)."""
 
 import math
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sized
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 
 from sb3_neuroflow.spaces.discrete import branches_of
+from sb3_neuroflow.spaces.nested import leaves
 
 Observation = ArrayLike | Mapping[str, ArrayLike]  # one or a batch, in the space's own form
 Parts = dict[str, np.ndarray]
 ElapsedTime = int | str | tuple[str, int] | None
 
 WHOLE = "obs"  # the key of an observation that is not a Dict
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
@@ -32,7 +34,9 @@ def _describe(space: spaces.Space) -> Part:
     if not isinstance(space, _SUPPORTED):
         raise ValueError(
             f"NeuroFlow does not support the observation space {space}. "
-            "Use a flat Dict space, or wrap the env in gymnasium.wrappers.FlattenObservation."
+            "It takes Box, Discrete, MultiDiscrete and MultiBinary spaces, and Dicts and Tuples of them. Leave the "
+            "member out with gymnasium.wrappers.FilterObservation. For MiniGrid, use minigrid.wrappers.FlatObsWrapper, "
+            "which the zoo takes as -params env_wrapper:\"'minigrid.wrappers.FlatObsWrapper'\"."
         )
     categories = branches_of(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else None
     dtype = np.dtype(np.float32 if np.issubdtype(space.dtype, np.floating) else space.dtype)
@@ -75,6 +79,8 @@ class ObservationLayout:
                 )
             rows, batched = self._split_part(WHOLE, observation)
             return {WHOLE: rows}, batched
+        if not isinstance(observation, Mapping) or not observation.keys() >= self.parts.keys():
+            observation = leaves(observation) if isinstance(observation, Mapping | tuple) else observation
         if not isinstance(observation, Mapping) or not observation.keys() >= self.parts.keys():
             got = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
             raise ValueError(f"The observation must be a dict with the keys {list(self.parts)}, but got {got}.")
@@ -144,6 +150,24 @@ class ObservationLayout:
         """Parts (..., size) back in the space's own form."""
         shaped = {key: parts[key].reshape((*parts[key].shape[:-1], *part.shape)) for key, part in self.parts.items()}
         return shaped if self.is_dict else shaped[WHOLE]
+
+
+def split_space(space: spaces.Space, critic_only: Collection[str]) -> tuple[spaces.Space, spaces.Dict | None]:
+    """What the actor reads, and what the critic reads besides."""
+    if not critic_only:
+        return space, None
+    members = space.spaces if isinstance(space, spaces.Dict) else {}
+    hidden = [key for key in members if any(f"{key}.".startswith(f"{name}.") for name in critic_only)]
+    for name in critic_only:
+        if not any(f"{key}.".startswith(f"{name}.") for key in hidden):
+            raise ValueError(f"critic_only names {name!r}, but the observation's keys are {list(members)}. Use those.")
+    if len(hidden) == len(members) or any(is_image_space(members[key]) for key in hidden):
+        raise ValueError(
+            f"critic_only={list(critic_only)} must leave the actor a key, and cannot name a picture. Give the critic "
+            "the numbers behind the picture."
+        )
+    shown, kept = ([(key, x) for key, x in members.items() if (key in hidden) == flag] for flag in (False, True))
+    return spaces.Dict(shown), spaces.Dict(kept)
 
 
 def count_rows(parts: Mapping[str, Sized]) -> int:

@@ -36,6 +36,8 @@ def atomic_writer(target: Target, suffix: str = "") -> Iterator[IO[bytes]]:
             yield file
         return
     path = path.resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"Cannot save to {path}, which is a folder. Give the name of a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:_KEPT_OF_A_NAME]}.{secrets.token_hex(4)}.partial")
     try:
@@ -45,9 +47,16 @@ def atomic_writer(target: Target, suffix: str = "") -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    try:
+        partial.replace(path)
+    except OSError as error:  # as on Windows, while another program has the old file open
+        raise type(error)(
+            f"Cannot replace {path} ({error.strerror}). The new file is whole, and is kept as {partial}. "
+            "Close whatever has the old one open, and rename it."
+        ) from error
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _T = TypeVar("_T")
 
 # Files name our own classes by these names alone, so that modules may move. The values are their public homes.
 OURS = dict.fromkeys(("MlpLiquidPolicy", "CnnLiquidPolicy", "MultiInputLiquidPolicy"), "sb3_neuroflow")
-OURS["SequenceReplayBuffer"] = "sb3_neuroflow.replay"
+OURS |= dict.fromkeys(("SequenceReplayBuffer", "HindsightBuffer"), "sb3_neuroflow.replay")
 # Objects that are no more than their attributes. They are rebuilt from those, and no code of theirs is called.
 PLAIN_OBJECTS = (ActionNoise, ConstantSchedule, FloatSchedule, LinearSchedule, RunningMeanStd, VecNormalize)
 # Policies, extractors and activations are all modules.

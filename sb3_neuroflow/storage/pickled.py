@@ -15,6 +15,7 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_neuroflow.spaces import action_type
 from sb3_neuroflow.spaces.discrete import branches_of
 from sb3_neuroflow.spaces.observations import key_order
 from sb3_neuroflow.storage import archive, names, pickles
@@ -107,6 +108,7 @@ def checkpoint(zipped: zipfile.ZipFile, trusted: bool) -> archive.Entries:
     # What these two meant when they were left open.
     makers["n_steps"] = lambda: old["n_steps"] or (1 if isinstance(old["action_space"], spaces.Box) else 6)
     makers["target_entropy"] = lambda: _entropy_target(old["target_entropy"], old["action_space"])
+    makers["critic_only"] = tuple  # whatever an env may now ask for
     makers["_episodes_step"] = partial(old.get, "num_timesteps", 0)
     makers["parameters"], makers["variables"] = parameters, partial(sb3_tensors, zipped, "pytorch_variables")
     return archive.Entries(makers, lambda make: make())
@@ -150,18 +152,20 @@ def buffer(file: IO[bytes], trusted: bool) -> dict[str, Any]:
     steps = old["steps"]["columns"]
     steps["done"] = steps["done"].astype(np.float32)
     steps["timeout"], steps["memories"] = steps["done"] * steps.pop("survives"), steps.pop("states")
+    steps["previous_action"][~steps["has_past"]] = action_type(state["action_space"]).nothing
     rows, successors = np.arange(len(steps["next"]), dtype=np.int32), steps["next"][:, 0]
     steps["before"] = rows.copy()
     steps["before"][successors[successors % 2 == 0] // 2] = rows[successors % 2 == 0]
     sequences = old | {
         "steps": steps,
+        "kept": 0,
         "ends": old["ends"]["columns"],
         "free_ends": np.array(old["_free_ends"], np.int64),
     }
     return {
         "kind": kind,
         "state": {name: x for name, x in state.items() if name not in ("format_version", "device")}
-        | {"sequences": sequences},
+        | {"sequences": sequences, "unfitted_logs": 0},
     }
 
 

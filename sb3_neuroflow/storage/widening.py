@@ -18,8 +18,8 @@ from sb3_neuroflow.networks.units import BELIEVED_AFTER
 if TYPE_CHECKING:
     from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 
-_USUAL_SIZES = Sizes(80, 80, 48, False, [], [64, 64])
-_NEW_STATISTICS = {"normalizer.pace", "normalizer.change_moments"}
+_USUAL_SIZES = Sizes(80, 80, 48, False, False, [], [64, 64])
+_NEW_STATISTICS = {"normalizer.pace", "normalizer.change_moments", "usual_errors"}
 _NEW_BLOCKS = ("onset", "predictor", "predictor_bias", "prediction", "prediction_bias", "outlook")
 
 
@@ -70,6 +70,8 @@ def weights(policy: "MlpLiquidPolicy", old: Mapping[str, Tensor]) -> Mapping[str
         "units.square_sum": (old["units.square_sum"] - BELIEVED_AFTER * typical**2).clamp(min=0),
         "units.limit": th.full_like(old["units.scale"], th.finfo(th.float32).max),
         "units.pessimism": th.ones(1),  # its Box critics were always pooled by their minimum
+        "units.centres": th.zeros_like(fresh["units.centres"]),
+        "units.centring": th.zeros(1),  # its heads hold whole values
         "units.total": th.zeros_like(old["units.count"]),
         "units.terminals": th.zeros_like(old["units.count"]),
         "units.events": old["units.count"],

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper,
 
 from sb3_neuroflow import zoo
 from sb3_neuroflow.ensemble import Ensemble
+from sb3_neuroflow.neuroflow import NeuroFlow
+from sb3_neuroflow.spaces.envs import with_any_bounds
 from sb3_neuroflow.storage import names, zoo_runs
 
 _SHAPING_KEYS = ("env_wrapper", "vec_env_wrapper", "frame_stack", "env_kwargs")
@@ -42,7 +44,12 @@ def _env_settings(checkpoint: Path, trusted: bool) -> dict[str, Any] | None:
 
 
 def make_env(
-    env_id: str, checkpoints: Sequence[Path], n_envs: int, packages: Sequence[str] = (), trusted: bool = False
+    env_id: str,
+    checkpoints: Sequence[Path],
+    n_envs: int,
+    packages: Sequence[str] = (),
+    trusted: bool = False,
+    env_kwargs: Mapping[str, Any] | None = None,
 ) -> VecEnv:
     """The env with the wrappers of the checkpoints' zoo runs, but no ``VecNormalize``: observations stay raw."""
     zoo.register()
@@ -64,7 +71,7 @@ def make_env(
         n_envs,
         should_render=False,
         hyperparams=settings,
-        env_kwargs=settings.get("env_kwargs"),
+        env_kwargs={**settings.get("env_kwargs", {}), **(env_kwargs or {})},
         vec_env_cls=DummyVecEnv,
     )
     return VecFrameStack(env, settings["frame_stack"]) if "frame_stack" in settings else env
@@ -72,5 +79,7 @@ def make_env(
 
 def check_spaces(env: VecEnv, agent: BaseAlgorithm | Ensemble) -> None:
     """Raise a ValueError unless the env has the spaces that the agent was trained on."""
-    wrapped = BaseAlgorithm._wrap_env(env)  # as in training, images are channels-first
+    wrapped = NeuroFlow._wrap_env(env)  # as in training, images are channels-first
+    if isinstance(space := agent.observation_space, gym.spaces.Box) and not space.is_bounded("below"):
+        wrapped = with_any_bounds(wrapped, space)  # as of a model that was built from logs
     check_for_correct_spaces(wrapped, agent.observation_space, agent.action_space)

@@ -17,7 +17,7 @@ from sb3_neuroflow import checks
 from sb3_neuroflow.evaluation import EvalCallback, with_masks
 from sb3_neuroflow.neuroflow import NeuroFlow
 from sb3_neuroflow.spaces.envs import has_action_masks
-from sb3_neuroflow.zoo import ALGO, HYPERPARAMS, search_space
+from sb3_neuroflow.zoo import ALGO, HYPERPARAMS, agents, search_space
 
 _BELOW_ANY_RETURN = -1e15
 _COUNTS = ("n_timesteps", "n_envs", "frame_stack")  # read by the zoo, so the model never checks them
@@ -128,6 +128,9 @@ def apply(trusted: bool) -> None:
     manager: Any = exp_manager.ExperimentManager
     manager.__init__ = _defaulting_to_our_file(manager.__init__)
     manager.read_hyperparameters = _reading_numbers(manager.read_hyperparameters)
+    for module in (exp_manager, utils):
+        vars(module).update(make_vec_env=agents.with_agents(module.make_vec_env))
+    agents.register_mpe2()
     vars(exp_manager).update(EvalCallback=EvalCallback, TrialEvalCallback=TrialEvalCallback)
     create_test_env = _passing_masks(utils.create_test_env)
     for script in (utils, importlib.import_module("rl_zoo3.enjoy")):

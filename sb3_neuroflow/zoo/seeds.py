@@ -51,19 +51,20 @@ def train_seed(job: Job, seed: int) -> Result:
         return Result(seed, packed.getvalue(), done.stdout + done.stderr)
 
 
-def train_seeds(job: Job, seeds: Sequence[int], workers: int, ray_address: str | None) -> Iterator[Result]:
-    """Results as they come."""
-    tasks = [joblib.delayed(train_seed)(job, seed) for seed in seeds]
+def train_seeds(job: Job, seeds: Sequence[int], workers: int | None, ray_address: str | None) -> Iterator[Result]:
+    """Results as they come.
+
+    :param workers: how many train at a time; None means one for each CPU of this machine, or of the cluster
+    """
     if ray_address is None:
-        yield from joblib.Parallel(workers, prefer="threads", return_as="generator_unordered")(tasks)
+        tasks = [joblib.delayed(train_seed)(job, seed) for seed in seeds]
+        yield from joblib.Parallel(workers or -1, prefer="threads", return_as="generator_unordered")(tasks)
         return
     ray = extras.require("ray", "ray")
-    extras.require("ray.util.joblib", "ray").register_ray()
     ray.init(address=ray_address, ignore_reinit_error=True)
-    # Ray's backend returns only whole calls, so each round is one. With n_jobs=1 joblib would bypass it.
-    with (
-        joblib.parallel_config("ray", ray_remote_args={"num_cpus": 0}),
-        joblib.Parallel(max(workers, 2), batch_size=1) as parallel,
-    ):
-        for first in range(0, len(tasks), workers):
-            yield from parallel(tasks[first : first + workers])
+    train, waiting, running = ray.remote(num_cpus=1)(train_seed), list(seeds), list[object]()
+    while waiting or running:
+        while waiting and len(running) < (workers or len(seeds)):  # Ray holds back what the cluster has no CPU for
+            running.append(train.remote(job, waiting.pop(0)))
+        (done,), running = ray.wait(running)
+        yield ray.get(done)
