@@ -2,8 +2,9 @@ site_name: sb3_neuroflow
 strict: true
 use_directory_urls: false
 theme:
-  name: material
-  font: false
+  name: readthedocs
+  highlightjs: false
+extra_css: [site.css]
 validation:
   omitted_files: warn
   unrecognized_links: warn

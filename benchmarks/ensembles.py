@@ -33,7 +33,7 @@ def main():
         for noise in (noise for noise in (0, NOISE) if (env_id, noise) not in done):
             for run in members:
                 if not run.checkpoint.is_file():
-                    runs.execute(run)
+                    runs.execute(run.key, (runs.train, run))
             ensemble = Ensemble.load([run.checkpoint for run in members])
             spread = noise * ensemble.members[0].policy.normalizer.moments0[2].sqrt().numpy()
             env = make_vec_env(gym.spec(env_id).make, 25, wrapper_class=Noisy, wrapper_kwargs=dict(spread=spread))

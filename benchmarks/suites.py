@@ -196,7 +196,7 @@ def sac_entries():
     for env, entry in yaml.safe_load((files("rl_zoo3") / "hyperparams" / "sac.yml").read_text()).items():
         if env == "MountainCarContinuous-v0":
             yield from (Run("sac.yml", env, seed, settings=entry) for seed in THREE)
-        elif env in gym.registry and "Fetch" not in env:
+        elif env in gym.registry and env != "CarRacing-v3":  # its entry needs another project's autoencoder
             steps = int(float(entry.get("learning_starts", 1000))) + 130
             yield Run("sac.yml", env, 0, settings=entry | dict(n_timesteps=steps), episodes=1)
 

@@ -61,8 +61,8 @@ class NeuroFlow(OfflineAlgorithm):
 
     Arguments that SB3's SAC has keep their meaning; ``docs/parameters.md`` describes them all.
 
-    >>> model = NeuroFlow("MlpLiquidPolicy", "Pendulum-v1", seed=0).learn(8_000)
-    >>> action, state = model.predict(obs, state=state, episode_start=starts, deterministic=True)
+        >>> model = NeuroFlow("MlpLiquidPolicy", "Pendulum-v1", seed=0).learn(8_000)
+        >>> action, state = model.predict(obs, state=state, episode_start=starts, deterministic=True)
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {

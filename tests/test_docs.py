@@ -70,7 +70,7 @@ def test_a_csv_file_becomes_compiled_c(tmp_path, monkeypatch):
     run_python(PLANT, monkeypatch)
     (tmp_path / "main.c").write_text(*blocks(PLANT, "c"))
     run_shell(PLANT)
-    controller = NeuroFlow.load("tank").controller()
+    controller = NeuroFlow.load("tank.zip").controller()
     controller.act([55.2, 55], previous_action=[43])
     assert float(subprocess.check_output(["./tank"])) == pytest.approx(controller.act([55.2, 55])[0], abs=0.06)
 

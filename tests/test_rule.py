@@ -180,7 +180,7 @@ def test_q_values_and_temperature_keep_their_meaning_when_the_scale_moves(net_ar
         model.replay_buffer.add(
             obs, obs, np.zeros((1, 1)), np.array([25.0]), np.ones(1), [{"TimeLimit.truncated": True}]
         )
-    model._learner.catch_up(model._settings.settings, model.replay_buffer, model.cost_multiplier)
+    model._learner.catch_up(model._settings.settings, model.replay_buffer, model._run())
     assert units.reward_scale > 4 * before[2]
     assert (model.ask(obs, [[1.0]]).q_values()[0], units.temperature) == pytest.approx(before[:2], rel=1e-4)
 

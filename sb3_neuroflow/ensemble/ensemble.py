@@ -67,15 +67,15 @@ def _as_member(index: int, model: BaseAlgorithm | Member, statistics: sources.St
 class Ensemble:
     """Frozen copies of trained models that vote or average. It takes raw observations.
 
+        >>> ensemble = Ensemble.load("runs/*.zip")
+        >>> action, state = ensemble.predict(obs, state=state, episode_start=starts, deterministic=True)
+
     :param models: NeuroFlow models or any others from SB3 and sb3-contrib, with equal spaces
     :param method: "vote" or "probabilities" for discrete actions, "mean" or "median" for a Box; the first by default
     :param weights: one for each member; equal by default
     :param vec_normalize: for each member None, a ``VecNormalize`` or its path; NeuroFlow models carry their own
     :param seed: for the ensemble's own generator, which serves ``deterministic=False``
     :param trusted: allow a ``VecNormalize`` file that holds code, and so let it run anything
-
-    >>> ensemble = Ensemble.load("runs/*.zip")
-    >>> action, state = ensemble.predict(obs, state=state, episode_start=starts, deterministic=True)
     """
 
     def __init__(

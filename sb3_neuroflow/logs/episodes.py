@@ -113,6 +113,9 @@ def read_episodes(
     A row holds an observation, the action that was then taken, and the reward for that step. So an episode's last row
     only gives its last observation, unless it is ``terminated``. A missing value ends an episode.
 
+        >>> log = read_episodes("plant.csv", ["temp", "set point"], ["heater"], "reward", time="time")
+        >>> print(log.summary)
+
     :param observations: the columns; for a Dict space, a dict that gives the columns of each key
     :param reward: a column, or a function that takes the whole table and returns one
     :param episode: a column whose value changes when a new episode begins
@@ -121,9 +124,6 @@ def read_episodes(
         the usual one.
     :param terminated: a column that is true where the step led to a terminal state
     :param cost: like ``reward``, for a model with a ``cost_limit``
-
-    >>> log = read_episodes("plant.csv", ["temp", "set point"], ["heater"], "reward", time="time")
-    >>> print(log.summary)
     """
     given = observations if isinstance(observations, Mapping) else {"": observations}
     groups, actions = {key: _listed(columns) for key, columns in given.items()}, _listed(actions)
