@@ -225,7 +225,7 @@ class NeuroFlow(OfflineAlgorithm):
                 warnings.warn(shortage, stacklevel=3)
 
     def _traits(self) -> Traits:
-        return traits_of(vars(self))
+        return traits_of(vars(self), issubclass(self.replay_buffer_class or object, HindsightBuffer))
 
     def _empty_buffer(self) -> SequenceReplayBuffer:
         options: dict[str, Any] = (

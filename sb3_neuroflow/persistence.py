@@ -52,7 +52,7 @@ def _from_data(name: str, value: Any) -> object:
 
 def policy_of_checkpoint(saved: Mapping[str, Any]) -> MlpLiquidPolicy:
     """The policy alone. Nothing else is read, so a schedule that was saved as code needs no trust."""
-    traits = settings.traits_of(saved)
+    traits = settings.traits_of(saved, saved.get("_hindsight", False))  # the buffer's class may be code
     kind, spaces = saved["policy_class"], {name: saved[name] for name in ("observation_space", "action_space")}
     arguments = spaces | settings.policy_arguments(kind, saved["policy_kwargs"]) | traits._asdict()
     return kind.from_saved(
@@ -95,6 +95,7 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
         left_out = {*(exclude or ()), *self._excluded_save_params()} - {*(include or ())}
         left_out |= {name.partition(".")[0] for name in (*state_dicts, *variables)}
         attributes = vars(self) | {"_identity": self.policy.identity, "_labels": self.policy.labels}
+        attributes["_hindsight"] = self.policy.traits.hindsight
         entries = {name: _as_data(name, value) for name, value in attributes.items() if name not in left_out}
         if clash := [name for name in _TENSORS if name in entries]:
             raise ValueError(
@@ -137,7 +138,7 @@ class PersistentAlgorithm(OffPolicyAlgorithm):
             env = attributes.pop("env", None) if env is None else cls._fit_env(env, attributes, force_reset)
             model = cls(policy=attributes["policy_class"], env=env, device=device, _init_setup_model=False)  # type: ignore[call-arg]
             identity, episodes = attributes.pop("_identity", None), attributes.pop("_episodes", None)
-            labels = attributes.pop("_labels", {})
+            labels, _ = attributes.pop("_labels", {}), attributes.pop("_hindsight", None)
             vars(model).update(attributes)
             model._setup_model()
             model.policy.labels = labels

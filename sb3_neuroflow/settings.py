@@ -363,15 +363,14 @@ def check_names(given: Iterable[str], algorithm: type) -> None:
     )
 
 
-def traits_of(attributes: Mapping[str, Any]) -> Traits:
+def traits_of(attributes: Mapping[str, Any], hindsight: bool) -> Traits:
     """From a model's attributes, or a checkpoint's."""
-    kind = attributes["replay_buffer_class"]
     return Traits(
         attributes["elapsed_time"],
         attributes["uses_action_masks"],
         attributes["cost_limit"] is not None,
         tuple(attributes["critic_only"] or ()),
-        kind is not None and issubclass(kind, HindsightBuffer),
+        hindsight,
     )
 
 

@@ -17,6 +17,7 @@ from sb3_neuroflow.envs import MultiAgentVecEnv, PreviousReward
 from sb3_neuroflow.evaluation import evaluate_policy
 from sb3_neuroflow.export.step import ExportedStep
 from sb3_neuroflow.networks.noise import HeldNoise
+from sb3_neuroflow.replay import SequenceReplayBuffer
 from tests.helpers import IMAGE, VECTOR, Counter, Noise, observations, small, stir
 from tests.test_agents import Shifts
 
@@ -93,6 +94,14 @@ def test_an_ensemble_gives_its_members_mean_answers():
         Ensemble([SAC("MlpPolicy", Noise(), buffer_size=1)]).ask(seen, taken)
 
 
+def test_an_ensemble_needs_no_trust_in_a_members_buffer_class():
+    class Local(SequenceReplayBuffer):
+        pass
+
+    small(Noise(), replay_buffer_class=Local).save("model")
+    assert len(Ensemble.load("model")) == 1
+
+
 class Goals(Noise):
     def compute_reward(self, achieved, desired, infos):
         return -np.abs(achieved - desired).sum(-1)
@@ -148,7 +157,7 @@ def test_features_combine_or_are_refused_at_construction(seed):
     loaded.load_replay_buffer("buffer")
     seen, masks = env.reset(), get_action_masks(env) if model.uses_action_masks else None
     expected = model.controller().act(seen, action_masks=masks)
-    Ensemble([loaded, model]).save("ensemble")
+    Ensemble([loaded, *Ensemble.load("model").members]).save("ensemble")
     ensemble = Ensemble.load("ensemble")
     np.testing.assert_allclose(ensemble.controller().act(seen, action_masks=masks), expected, atol=1e-5)
     step = ExportedStep(ensemble, hand_over=False)

@@ -67,13 +67,13 @@ def workers():
 
 
 _READ_LOG = """
-import resource, sys, time
+import pathlib, sys, time
 from gymnasium.spaces import Box
 from sb3_neuroflow import NeuroFlow
 from sb3_neuroflow.logs import read_episodes
 
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    return int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
 
 before, started = peak(), time.perf_counter()
 log = read_episodes(sys.argv[1], ["temp", "set point"], "heater", lambda table: -table["temp"], time="time")
