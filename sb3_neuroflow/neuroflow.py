@@ -228,12 +228,12 @@ class NeuroFlow(OfflineAlgorithm):
         return traits_of(vars(self), issubclass(self.replay_buffer_class or object, HindsightBuffer))
 
     def _empty_buffer(self) -> SequenceReplayBuffer:
-        options: dict[str, Any] = (
-            dict(zip(("elapsed_time", "uses_masks", "has_cost"), self._traits(), strict=False))
-            | self.replay_buffer_kwargs
-            | dict(device=self.device, n_envs=self.n_envs)
+        traits = self._traits()
+        options: dict[str, Any] = dict(
+            elapsed_time=traits.elapsed_time, uses_masks=traits.uses_masks, has_cost=traits.has_cost
         )
-        options["state_widths"] = self.policy.state_layout.memory_widths
+        options |= self.replay_buffer_kwargs
+        options |= dict(device=self.device, n_envs=self.n_envs, state_widths=self.policy.state_layout.memory_widths)
         buffer_class = self._settings.settings.replay_buffer_class or SequenceReplayBuffer
         if buffer_class.sample is not SequenceReplayBuffer.sample:
             warnings.warn(

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sb3_neuroflow.acting.answers import Answers, Question, read_observations
-from sb3_neuroflow.acting.surprise import REMEMBERED, SURPRISING, Moment, measure_surprise
+from sb3_neuroflow.acting.surprise import REMEMBERED, SURPRISING, Moment, copied, measure_surprise
 from sb3_neuroflow.arrays import to_tensor
 from sb3_neuroflow.networks.contract import read_starts
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
@@ -84,7 +84,7 @@ class Controller:
         state, masks = self._state_for(rows, previous_action), self.policy.read_masks(action_masks, parts)
         action, self._state = self.policy.act(parts, state, masks, self.deterministic, raw=True)
         self._starting, self._batched = None, batched
-        self._history.append(({key: x.copy() for key, x in parts.items()}, state))
+        self._history.append((copied(parts), state))
         return action if batched else action[0]
 
     def follow(
@@ -99,8 +99,8 @@ class Controller:
     def surprise(self) -> float | np.ndarray:
         """How badly the model has foreseen the last observations, against how badly it usually does.
 
-        It is about 1 or 2 on a familiar plant, and ``SURPRISING`` is a level at which to raise an alarm. After a
-        batch there is one figure for each env. It is worked out when you ask, so it costs nothing otherwise.
+        It is a z-score, and ``SURPRISING`` is a level at which to raise an alarm. After a batch there is one figure
+        for each env. It is worked out only when you ask, from the last observations, which ``act`` keeps.
         """
         figures = measure_surprise(self.policy, self._history)
         return figures if self._batched else float(figures[0])

@@ -20,6 +20,11 @@ _SMALLEST_USUAL_ERROR = 0.05  # of a typical change
 _RARELY_STILL = 0.02  # a reading that repeats exactly less often than this has frozen when it does
 
 
+def copied(parts: Parts) -> Parts:
+    """For a history. Parts may be views of the caller's array, which a control loop often reuses."""
+    return {key: rows.copy() for key, rows in parts.items()}
+
+
 @th.no_grad()
 def _relative_errors(policy: MlpLiquidPolicy, history: Sequence[Moment]) -> np.ndarray:
     """Each prediction's error in each feature, over its usual error, (moments - 1, envs, features).

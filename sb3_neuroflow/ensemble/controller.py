@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from sb3_neuroflow.acting.answers import Question
 from sb3_neuroflow.acting.controller import Controller
-from sb3_neuroflow.acting.surprise import REMEMBERED, SURPRISING, measure_surprise
+from sb3_neuroflow.acting.surprise import REMEMBERED, SURPRISING, copied, measure_surprise
 from sb3_neuroflow.ensemble.answers import MeanAnswers, policies_to_ask
 from sb3_neuroflow.ensemble.stack import Stack
 from sb3_neuroflow.networks.contract import read_starts
@@ -48,7 +48,7 @@ class EnsembleController:
         ensemble, state = self.ensemble, None if self.opinion is None else self.opinion.state
         step = ensemble._step(observation, state, self._starts, self.deterministic, action_masks, previous_action)
         self.opinion, self._starts = ensemble._opinion(step), None
-        self._history.append(({key: x.copy() for key, x in step.parts.items()}, step.before))
+        self._history.append((copied(step.parts), step.before))
         for follower in self._followers:
             follower.follow(observation, previous_action, action_masks, self.opinion.action)
         return self.opinion.action

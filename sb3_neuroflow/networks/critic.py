@@ -12,9 +12,8 @@ from sb3_neuroflow.spaces.actions import Actions
 from sb3_neuroflow.spaces.discrete import DiscreteActions
 
 JOINT_TERMS = 4
-ACTION_GAIN = (
-    3.0  # a few action entries would be lost among the many other inputs, and the actor learns from their effect
-)
+# A few action entries would be lost among the many other inputs, and the actor learns from their effect.
+ACTION_GAIN = 3.0
 _FACTOR_GAIN = 3.0
 
 

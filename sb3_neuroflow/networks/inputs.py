@@ -64,7 +64,7 @@ def build_inputs(statistics: Mapping[str, Array], seen: Seen[Array], previous_ac
     It holds the features, the previous action's features, the readings' change since the step before, and a 1 at the
     start of an episode. A small change is lost in the reading itself, and so a speed would be hard to learn without it.
 
-    :param previous_action: its features; zeros at the start of an episode
+    :param previous_action: its features; zeros at the start of an episode, unless the policy takes over
     :param trail: of the step before; zeros at the start of an episode
     """
     xp, has_past = ops(previous_action), trail[..., -1:]

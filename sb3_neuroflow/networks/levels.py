@@ -1,7 +1,7 @@
 """Integral action. A *level* is a slow average of one entry of the executed action, and the actor acts relative to it.
 
 This is the "automatic reset" of an industrial PI loop. Any lasting push by the actor moves the level until the push is
-no longer needed, so an unknown load leaves no steady offset.
+no longer needed, so an unknown load leaves little steady offset.
 """
 
 from sb3_neuroflow.arrays import Array, ops
