@@ -226,11 +226,41 @@ class Fading(gym.Env):
         return np.float32([given, elapsed]), reward, False, False, {}
 
 
+class Catch(gym.Env):
+    """A ball falls through 6 rows, drifting left or right, and a paddle must meet it. Both wrap around the edges.
+
+    A catch earns 1 and a miss -1. One picture does not show which way the ball drifts.
+    """
+
+    CELLS, action_space = 6, spaces.Discrete(3)
+
+    def __init__(self, pixels=36, colours=1):
+        self.observation_space = spaces.Box(0, 255, (pixels, pixels, colours), np.uint8)
+        self.cell_of_pixel = np.arange(pixels) * self.CELLS // pixels
+
+    def _picture(self):
+        cells = np.zeros((self.CELLS, self.CELLS, self.observation_space.shape[2]), np.uint8)
+        cells[-1, self.paddle], cells[self.row, self.ball] = 128, 255
+        return cells[self.cell_of_pixel][:, self.cell_of_pixel]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ball, self.paddle = self.np_random.integers(self.CELLS, size=2)
+        self.row, self.drift = 0, self.np_random.choice([-1, 1])
+        return self._picture(), {}
+
+    def step(self, action):
+        self.row, self.ball = self.row + 1, (self.ball + self.drift) % self.CELLS
+        self.paddle, landed = (self.paddle + int(action) - 1) % self.CELLS, self.row == self.CELLS - 1
+        return self._picture(), landed * (1.0 if self.ball == self.paddle else -1.0), landed, False, {}
+
+
 def _register(name: str, entry_point: Any, steps: int | None = None, **kwargs: Any) -> None:
     gym.register(f"{name}-v0", entry_point, max_episode_steps=steps, kwargs=kwargs, disable_env_checker=True)
 
 
 _register("ImageRecall", Recall, form="image", delay=4)
+_register("Catch", Catch)
 _register("DictRecall", Recall, form="dict")
 _register("MultiDiscreteRecall", Recall, branches=3)
 _register("MaskedRecall", Recall, choices=4, masked=True)

@@ -1,9 +1,11 @@
 """Whole updates on the fast path compute what plain torch does, and whatever cannot run there still trains."""
 
+import copy
 import shutil
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,8 +15,10 @@ from gymnasium import spaces
 from benchmarks.tasks import Errand
 from sb3_neuroflow import acceleration
 from sb3_neuroflow._accel import lowering
-from sb3_neuroflow.learning import rule
+from sb3_neuroflow.learning import extraction, rule
 from sb3_neuroflow.learning.optimizer import OptimizerStep
+from sb3_neuroflow.learning.update import Step
+from sb3_neuroflow.networks.scan import torch_scan
 from tests.helpers import IMAGE, LOPSIDED, VECTOR, Noise, assert_equals_plain_torch, on_tape, run_in, small, trained
 
 MIXED = spaces.Dict(a=spaces.Box(-1, 1, (2, 2)), b=spaces.MultiDiscrete([3, 2], start=[-1, 4]), c=spaces.MultiBinary(2))
@@ -133,16 +137,39 @@ def test_a_recording_that_differs_from_torch_is_dropped(monkeypatch):
     assert_equals_plain_torch(model, Noise, options)
 
 
-@pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        (dict(env=Noise(IMAGE), policy="CnnPolicy"), "a feature extractor"),
-        (dict(env=Noise(), policy_kwargs=dict(optimizer_class=th.optim.SGD)), "the optimiser SGD"),
-    ],
-)
-def test_demanding_the_fast_path_fails_before_the_first_step(options, named):
-    model = small(compile=True, **options)
-    with pytest.raises(ValueError, match=named):
+@pytest.mark.parametrize("shared", [True, False])
+def test_behind_an_extractor_the_liquid_networks_stay_on_the_tape(shared):
+    space = spaces.Dict(picture=IMAGE, time=spaces.Box(0, 2, (1,)), secret=VECTOR)
+    options = dict(elapsed_time="time", critic_only=["secret"], burn_in=1, prioritized_replay=True)
+    make, options = partial(Noise, space), options | dict(policy_kwargs=dict(share_features_extractor=shared))
+    model, untrained = trained(make, options, compile=True), small(make(), **options)
+    (runner,) = model._learner.engine._runners.values()
+    assert type(runner._job.runner._engine._built[0]).__name__ == "Tape"
+    for name in ("actor", "critic"):
+        before, after = (next(getattr(x, name).features_extractor.parameters()) for x in (untrained, model))
+        assert (after - before).abs().max() > 2e-4  # more than weight decay does
+    th.testing.assert_close(model.critic.flat, trained(make, options, compile=False).critic.flat, atol=2e-4, rtol=0)
+
+
+def test_an_extractor_gets_the_gradient_that_one_pass_of_autograd_gives():
+    model, seen = small(Noise(IMAGE), "CnnPolicy", learning_starts=100, max_grad_norm=None).learn(60), []
+    model.train(1)
+    stock, policy = extraction.ExtractingUpdate.__call__, copy.deepcopy(model.policy)
+    with mock.patch.object(extraction.ExtractingUpdate, "__call__", lambda *x: seen.append(x) or stock(*x)):
+        model.train(1)
+    ((job, _, inputs),) = seen
+    step, core = Step.split(inputs)[0], job._core
+    losses, *_ = rule.evaluate(
+        policy, core.windows(inputs[3:]), core.span, step.knobs, core.terms, step.normal, None, torch_scan
+    )
+    expected = th.autograd.grad(losses.critic + losses.actor, list(policy.critic.features_extractor.parameters()))
+    for parameter, gradient in zip(model.critic.features_extractor.parameters(), expected, strict=True):
+        th.testing.assert_close(parameter.grad, gradient, atol=1e-4 * gradient.abs().max(), rtol=1e-3)
+
+
+def test_demanding_the_fast_path_fails_before_the_first_step():
+    model = small(Noise(), compile=True, policy_kwargs=dict(optimizer_class=th.optim.SGD))
+    with pytest.raises(ValueError, match="the optimiser SGD"):
         model.learn(100)
     assert model.num_timesteps == 0
 

@@ -11,7 +11,7 @@ from torch.distributions import Normal, TanhTransform, TransformedDistribution
 
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.multiplier import Multiplier
-from sb3_neuroflow.learning.optimizer import clip_gradients
+from sb3_neuroflow.learning.optimizer import clipped, gradient_norm
 from sb3_neuroflow.networks.scan import torch_scan
 from sb3_neuroflow.networks.unrolled import Unrolled
 from sb3_neuroflow.replay.windows import Windows
@@ -85,10 +85,11 @@ def test_window_errors():
 
 
 def test_clipping_keeps_the_direction_and_drops_non_finite_gradients():
-    clipped, norm = clip_gradients([th.tensor([3.0]), th.tensor([4.0])], 1.0)
-    assert (th.cat(clipped).tolist(), norm.item()) == (pytest.approx([0.6, 0.8]), 5)
-    for bad in (math.nan, math.inf):
-        assert clip_gradients([th.tensor([bad, 1.0])], 1.0)[0][0].tolist() == [0, 0]
+    gradients = [th.tensor([3.0]), th.tensor([4.0])]
+    norm = gradient_norm(gradients)
+    assert ([clipped(x, norm, 1.0).item() for x in gradients], norm.item()) == (pytest.approx([0.6, 0.8]), 5)
+    for bad in (th.tensor([math.nan, 1.0]), th.tensor([math.inf, 1.0])):
+        assert clipped(bad, gradient_norm([bad]), 1.0).tolist() == [0, 0]
 
 
 def test_the_squashed_gaussian_agrees_with_torch():

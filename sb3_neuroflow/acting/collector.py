@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from torch import Tensor
 
 from sb3_neuroflow import acceleration
-from sb3_neuroflow.networks.inputs import build_inputs, see
+from sb3_neuroflow.networks.inputs import Sight, build_inputs, see
 from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
@@ -60,6 +60,8 @@ class _Advance:
         return everything_in(self.policy)
 
     def obstacle(self) -> str | None:
+        if self.policy.sight is Sight.EXTRACTED:
+            return "a feature extractor"
         return why_not_recordable(self.policy.actor, self.policy.critic)
 
     @th.no_grad()

@@ -7,11 +7,13 @@ from collections import OrderedDict
 import psutil
 
 from sb3_neuroflow import acceleration
+from sb3_neuroflow.learning.extraction import CoreGradients, ExtractingUpdate
 from sb3_neuroflow.learning.optimizer import OptimizerStep, reconnect, why_only_torch_can_step
 from sb3_neuroflow.learning.plan import Draw
 from sb3_neuroflow.learning.rule import Span
 from sb3_neuroflow.learning.update import Rehearsal, Update
-from sb3_neuroflow.networks.network import FEATURE_EXTRACTOR, GPU
+from sb3_neuroflow.networks.inputs import Sight
+from sb3_neuroflow.networks.network import GPU
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.watch import Watch
 
@@ -55,7 +57,7 @@ class _Obstacles:
                 f"compile=True demands the fast path, but {obstacle} stands in the way. "
                 "Do without that, or use compile='auto', which then trains on plain torch."
             )
-        if obstacle not in (*self._told, FEATURE_EXTRACTOR, GPU):  # whoever asks for those two expects torch
+        if obstacle not in (*self._told, GPU):  # whoever asks for a GPU expects torch
             self._told.add(obstacle)
             warnings.warn(
                 f"NeuroFlow's updates run on plain torch, several times slower, because of {obstacle}. "
@@ -93,18 +95,23 @@ class Engine:
             reconnect(owner.optimizer, owner, others)
         owners = (policy.critic, policy.actor, policy.units)[: 2 + learns_temperature]
         steps = [OptimizerStep(owner.optimizer) for owner in owners]
-        update = Update(policy, steps, Draw(Span(0, 1, 1), 1))
+        update = (CoreGradients if policy.sight is Sight.EXTRACTED else Update)(policy, steps, Draw(Span(0, 1, 1), 1))
         if self._mode is True and (obstacle := update.obstacle() or acceleration.why_unavailable()):
             self._obstacles(obstacle)
         self.steps, self._watch = steps, Watch(update.places(), gradients=True)
+
+    def _new_runner(self, job: type[Update | Rehearsal], draw: Draw) -> acceleration.Runner:
+        if self.policy.sight is not Sight.EXTRACTED:
+            return acceleration.Runner(job(self.policy, self.steps, draw), bool(self._mode), self._obstacles)
+        core = CoreGradients(self.policy, self.steps, draw)
+        whole = ExtractingUpdate(core, acceleration.Runner(core, bool(self._mode), self._obstacles))
+        return acceleration.Runner(whole, False, self._obstacles)
 
     def runner(self, job: type[Update | Rehearsal], draw: Draw, prioritized: bool = False) -> acceleration.Runner:
         key = job, draw, prioritized
         if key not in self._runners:
             check_batch_fits(self.policy, draw)
-            self._runners[key] = acceleration.Runner(
-                job(self.policy, self.steps, draw), bool(self._mode), self._obstacles
-            )
+            self._runners[key] = self._new_runner(job, draw)
             if len(self._runners) > _KEPT_RUNNERS:
                 self._runners.popitem(last=False)
         self._runners.move_to_end(key)

@@ -13,12 +13,15 @@ from sb3_neuroflow.networks.network import LiquidNetwork
 N_NUMBERS = 6  # that `OptimizerStep.begin` returns
 
 
-def clip_gradients(gradients: Sequence[Tensor], max_norm: Tensor | float) -> tuple[list[Tensor], Tensor]:
-    """The gradients scaled down to ``max_norm``, and their norm. Non-finite ones become zero and do no harm."""
+def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
     norms = [th.linalg.vector_norm(gradient) for gradient in gradients]
-    norm = norms[0] if len(norms) == 1 else th.linalg.vector_norm(th.stack(norms))
+    return norms[0] if len(norms) == 1 else th.linalg.vector_norm(th.stack(norms))
+
+
+def clipped(gradient: Tensor, norm: Tensor, max_norm: Tensor | float) -> Tensor:
+    """Scaled down as far as takes ``norm`` to ``max_norm``. If the norm is not finite, it is zero and does no harm."""
     factor = (max_norm / norm).clamp(max=1)
-    return [th.where(factor > 0, gradient * factor, 0.0) for gradient in gradients], norm
+    return th.where(factor > 0, gradient * factor, 0.0)
 
 
 def parameters_of(optimizer: th.optim.Optimizer) -> list[Tensor]:
@@ -107,21 +110,20 @@ class OptimizerStep:
     def apply(self, max_norm: Tensor, numbers: Sequence[Tensor]) -> Tensor:
         """Use up the parameters' gradients. Returns their norm before clipping."""
         given = [th.zeros_like(p) if p.grad is None else p.grad for p in self.trainable]
-        gradients, norm = clip_gradients(given, max_norm)
+        norm = gradient_norm(given)
         if self._state:
             (weights,), (step_size, epsilon, new1, new2, shrinking, penalty) = self.trainable, numbers
-            gradient, mean, square = (
-                gradients[0].addcmul_(weights, penalty),
-                self._state["exp_avg"],
-                self._state["exp_avg_sq"],
-            )
+            gradient = clipped(given[0], norm, max_norm).addcmul_(weights, penalty)
+            mean, square = self._state["exp_avg"], self._state["exp_avg_sq"]
             mean.lerp_(gradient, new1)
             square.lerp_(gradient * gradient, new2)
             weights.mul_(1 - shrinking).addcdiv_(mean * step_size, square.sqrt().add_(epsilon), value=-1)
+            weights.grad = None  # a tape sets none, so one that was left would only grow old
         else:
             self.optimizer.zero_grad()
-            for parameter, gradient in zip(self.trainable, gradients, strict=True):
-                parameter.grad = gradient
+            within = bool(norm <= max_norm)
+            for parameter, gradient in zip(self.trainable, given, strict=True):
+                parameter.grad = gradient if within else clipped(gradient, norm, max_norm)
             self.optimizer.step()
         return norm
 

@@ -8,10 +8,11 @@ A signal is a quantity to maximise: the reward and, under a cost limit, the nega
 A name that ends in ``_t`` belongs to a step, and one that ends in ``_tp1`` to the step after it.
 """
 
+from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import torch as th
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_neuroflow.learning.recall import Recalled, last_reached, recall
 from sb3_neuroflow.networks.inputs import Sight, next_features
@@ -506,13 +507,15 @@ def evaluate(
     normal: Tensor,
     importance: Tensor | None,
     scan: Scan,
+    extracted: Mapping[nn.Module, Tensor] | None = None,
 ) -> tuple[Losses, Estimates, Tensor]:
     """The losses of one batch, the estimates behind them, and the networks' fresh memories.
 
     :param normal: the only randomness, for the policy's actions
     :param importance: each window's weight under prioritised replay
+    :param extracted: what each feature extractor has made of the windows' observations
     """
-    units, (batch, taken) = policy.units, Unrolled.of(policy, windows, scan, span.burn_in, span.steps)
+    units, (batch, taken) = policy.units, Unrolled.of(policy, windows, scan, span.burn_in, extracted)
     mix = th.stack((knobs.reward_weight, knobs.cost_weight)[: units.signals]).view(-1, 1, 1)
     estimates, memories = estimate(policy, windows, batch, span, taken, normal, mix, terms)
     discount = knobs.gamma if batch.elapsed is None else knobs.gamma ** batch.elapsed[span.burn_in + 1 :]

@@ -1,10 +1,11 @@
 """One update as a fixed sequence of tensor operations: apply the rule, move the weights, measure."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch as th
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_neuroflow.learning import rule
 from sb3_neuroflow.learning.optimizer import N_NUMBERS, OptimizerStep, follow
@@ -23,9 +24,9 @@ METRICS = (
     "entropy",
     "target_entropy",
     "q_mean",
-    "gradient_norm",
     "ent_coef",
     "reward_scale",
+    "gradient_norm",
 )
 _ERROR_AVERAGING = 0.005
 
@@ -40,13 +41,19 @@ class _Job:
         optimizers = [place for step in self.steps for place in step.places()]
         return [*everything_in(self.policy), vars(self.policy.distribution).values(), *optimizers]
 
-    def obstacle(self) -> str | None:
-        policy = self.policy
-        hooked = "a gradient hook" if any(map(has_gradient_hooks, policy.parameters())) else None
-        obstacles = why_not_recordable(policy.actor, policy.critic), hooked, *(step.obstacle for step in self.steps)
-        return next(filter(None, obstacles), None)
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those that get a gradient."""
+        return [parameter for step in self.steps for parameter in step.trainable]
 
-    def _windows(self, arrays: Sequence[Tensor]) -> Windows[Tensor]:
+    def obstacle_in_networks(self) -> str | None:
+        hooked = "a gradient hook" if any(map(has_gradient_hooks, self.parameters)) else None
+        return why_not_recordable(self.policy.actor, self.policy.critic) or hooked
+
+    def obstacle(self) -> str | None:
+        return self.obstacle_in_networks() or next(filter(None, (step.obstacle for step in self.steps)), None)
+
+    def windows(self, arrays: Sequence[Tensor]) -> Windows[Tensor]:
         return Windows.from_flat(arrays, self.policy.full_layout.parts, self.policy.normalizer.changing)
 
 
@@ -62,66 +69,83 @@ class Rehearsal(_Job):
     def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the loss, the fresh memories, and the gradient of each of the ``predicting_weights``."""
         with th.enable_grad():
-            loss, memories, misses = rule.memory_loss(self.policy, self._windows(inputs), self.span, scan)
+            loss, memories, misses = rule.memory_loss(self.policy, self.windows(inputs), self.span, scan)
             usual = self.policy.usual_errors
             usual.copy_(th.where(misses < math.inf, th.lerp(usual, misses, _ERROR_AVERAGING), usual))
             weights = predicting_weights(self.policy)
             return [loss.detach(), memories, *(th.autograd.grad(loss, weights) if weights else ())]
 
 
+class Step(NamedTuple):
+    """The inputs with which every update begins."""
+
+    numbers: Tensor  # the rule's ``Knobs``, the largest gradient norm, then what each optimiser's ``begin`` returned
+    normal: Tensor  # the policy's noise
+    importance: Tensor  # of each window; empty under uniform replay
+
+    @staticmethod
+    def split(inputs: Sequence[Tensor]) -> tuple["Step", Sequence[Tensor]]:
+        return Step(*inputs[:3]), inputs[3:]
+
+    @property
+    def knobs(self) -> rule.Knobs[Tensor]:
+        return rule.Knobs(*self.numbers[: len(rule.Knobs._fields)])
+
+
 class Update(_Job):
     def __call__(self, scan: Scan, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Returns the ``METRICS``, the fresh memories and, under prioritised replay, each window's error.
 
-        The inputs are the numbers (the rule's ``Knobs``, the largest gradient norm, then what each step's ``begin``
-        returned), the policy's noise, each window's importance (empty under uniform replay), a
-        ``Rehearsal``'s gradients, and the windows.
+        The inputs are a ``Step``, a ``Rehearsal``'s gradients, and the windows.
         """
-        numbers, normal, importance, *rest = inputs
-        policy, values, n_knobs = self.policy, numbers.unbind(), len(rule.Knobs._fields)
-        rehearsed = dict(zip(predicting_weights(policy), rest, strict=False))
-        knobs, windows = rule.Knobs(*values[:n_knobs]), self._windows(rest[len(rehearsed) :])
-        with th.enable_grad():
-            weighted = importance if len(importance) else None
-            losses, estimates, memories = rule.evaluate(
-                policy, windows, self.span, knobs, self.terms, normal, weighted, scan
-            )
-            loss = losses.critic + losses.actor + losses.temperature
-            norm = self._descend(loss, rehearsed, values[n_knobs], values[n_knobs + 1 :])
-        with th.no_grad():
-            (centre, lagging), targets = policy.units.centres, (estimates.q_taken - losses.td_errors)[:, 0]
-            mean = (targets * losses.weights).sum((1, 2))
-            centre.copy_(th.where(mean.abs() < math.inf, centre.lerp(mean, policy.units.centring), centre))
-            lagging.lerp_(centre, knobs.tau)
-            follow(policy.critic_target, policy.critic, knobs.tau)
-            follow(policy.averaged_actor, policy.actor, knobs.averaging)
-            is_step = windows.is_step[self.span.burn_in :][: self.span.steps]
-            errors = [rule.window_errors(losses.td_errors, is_step)] if len(importance) else []
-            return [self._metrics(estimates, losses, knobs.target_entropy, norm), memories, *errors]
-
-    def _descend(
-        self, loss: Tensor, rehearsed: dict[Tensor, Tensor], max_norm: Tensor, numbers: Sequence[Tensor]
-    ) -> Tensor:
-        """Step every optimiser. Returns the sum of their gradients' norms."""
-        parameters, norm = [parameter for step in self.steps for parameter in step.trainable], th.zeros_like(max_norm)
-        for parameter in parameters:
+        step, rest = Step.split(inputs)
+        rehearsed = dict(zip(predicting_weights(self.policy), rest, strict=False))
+        for parameter in self.parameters:
             parameter.grad = rehearsed.get(parameter)
-        if parameters:
-            loss.backward(inputs=parameters)
-        with th.no_grad():
-            for i, step in enumerate(self.steps):
-                if step.trainable:
-                    norm += step.apply(max_norm, numbers[N_NUMBERS * i : N_NUMBERS * (i + 1)])
-            if len(self.steps) > 2:
-                self.policy.units.log_temperature.clamp_(*rule.LOG_TEMPERATURE_RANGE)
-        for step in self.steps:
-            if step.obstacle is None:  # a tape sets no `grad`, so one that was left would only grow old
-                step.optimizer.param_groups[0]["params"][0].grad = None
-        return norm
+        return self.descend(step, self.judge(scan, step, self.windows(rest[len(rehearsed) :]), self.parameters))
 
-    def _metrics(self, estimates: rule.Estimates, losses: rule.Losses, target_entropy: Tensor, norm: Tensor) -> Tensor:
+    def judge(
+        self,
+        scan: Scan,
+        step: Step,
+        windows: Windows[Tensor],
+        leaves: Sequence[Tensor],
+        extracted: Mapping[nn.Module, Tensor] | None = None,
+    ) -> list[Tensor]:
+        """Add the losses' gradients to the ``leaves``. Returns the update's results, but for the gradients' norm."""
+        units, knobs, weighted = self.policy.units, step.knobs, step.importance if len(step.importance) else None
+        with th.enable_grad():
+            losses, estimates, memories = rule.evaluate(
+                self.policy, windows, self.span, knobs, self.terms, step.normal, weighted, scan, extracted
+            )
+            if leaves:
+                (losses.critic + losses.actor + losses.temperature).backward(inputs=leaves)
+        with th.no_grad():
+            (centre, lagging), targets = units.centres, (estimates.q_taken - losses.td_errors)[:, 0]
+            mean = (targets * losses.weights).sum((1, 2))
+            centre.copy_(th.where(mean.abs() < math.inf, centre.lerp(mean, units.centring), centre))
+            lagging.lerp_(centre, knobs.tau)
+            is_step = windows.is_step[self.span.burn_in :][: self.span.steps]
+            errors = [] if weighted is None else [rule.window_errors(losses.td_errors, is_step)]
+            return [self._metrics(estimates, losses, knobs.target_entropy), memories, *errors]
+
+    @th.no_grad()
+    def descend(self, step: Step, report: Sequence[Tensor]) -> list[Tensor]:
+        """Step every optimiser and move the averages. Returns the report of ``judge``, with the gradients' norm."""
+        policy, knobs, (max_norm, *numbers) = self.policy, step.knobs, step.numbers[len(rule.Knobs._fields) :]
+        norm = th.zeros_like(max_norm)
+        for i, optimizer in enumerate(self.steps):
+            if optimizer.trainable:
+                norm += optimizer.apply(max_norm, numbers[N_NUMBERS * i : N_NUMBERS * (i + 1)])
+        if len(self.steps) > 2:
+            policy.units.log_temperature.clamp_(*rule.LOG_TEMPERATURE_RANGE)
+        follow(policy.critic_target, policy.critic, knobs.tau)
+        follow(policy.averaged_actor, policy.actor, knobs.averaging)
+        return [th.cat((report[0], norm[None])), *report[1:]]
+
+    def _metrics(self, estimates: rule.Estimates, losses: rule.Losses, target_entropy: Tensor) -> Tensor:
         scale = self.policy.units.scale[0]
         temperature = self.policy.units.log_temperature[0].exp() * scale
         entropies = estimates.entropy[: self.span.steps], target_entropy * estimates.target_share
         means = [(value * losses.weights).sum() for value in (*entropies, estimates.q_taken[0, 0] * scale)]
-        return th.stack((losses.critic, losses.actor, losses.temperature, *means, norm, temperature, scale))
+        return th.stack((losses.critic, losses.actor, losses.temperature, *means, temperature, scale))

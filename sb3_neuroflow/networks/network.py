@@ -22,7 +22,7 @@ from sb3_neuroflow.watch import hooks_of
 
 Weights = Mapping[str, Array]
 
-FEATURE_EXTRACTOR, GPU = "a feature extractor", "a device other than the CPU"
+GPU = "a device other than the CPU"
 
 
 def refuse_stateless_call(what: str) -> NoReturn:
@@ -230,12 +230,10 @@ class LiquidNetwork(nn.Module):
 
 
 def why_not_recordable(*networks: LiquidNetwork) -> str | None:
-    """What a recording of these networks could not do, or would miss."""
+    """What a recording of these networks, without their extractors, could not do or would miss."""
     for network in networks:
         network.check()
     if not all(network.flat.is_cpu for network in networks):
         return GPU
-    if any(network.features_extractor is not None for network in networks):
-        return FEATURE_EXTRACTOR
     hooked = any(any(hooks_of(*n.activation.modules())) for n in networks if n.activation is not None)
     return "a hook on the activation function" if hooked else None

@@ -51,7 +51,6 @@ from sb3_neuroflow.storage import archive, files, formats, widening
 from sb3_neuroflow.watch import Derived, Snapshot, Watch, members_of
 
 # Without it the memory learns to tell the few early episodes apart, and not the task. Symbols make that easier.
-
 WEIGHT_DECAY, WEIGHT_DECAY_ON_SYMBOLS = 0.1, 0.2
 
 
@@ -132,7 +131,11 @@ class MlpLiquidPolicy(BasePolicy):
         self._build()
         if optimizer_class is None:
             decay = WEIGHT_DECAY_ON_SYMBOLS if self.sight is Sight.SYMBOLS else WEIGHT_DECAY
-            self.optimizer_kwargs = {"weight_decay": decay} | self.optimizer_kwargs
+            # An extractor's many weights are stepped by torch, whose fused form takes a fifth of the time.
+            fused = (
+                {"fused": True} if self.sight is Sight.EXTRACTED and not self.optimizer_kwargs.get("foreach") else {}
+            )
+            self.optimizer_kwargs = {"weight_decay": decay} | fused | self.optimizer_kwargs
 
     @options.float32_by_default()
     def _build(self, usual: options.Sizes | None = None) -> None:

@@ -26,7 +26,7 @@ class Unrolled:
     :param keep: 0 where a step starts an episode, (T, B)
     :param first: the state before the first step
     :param burn_in: steps at the start that only bring the states up to date
-    :param steps: how many take a loss after those, if some more follow that need no gradient
+    :param extracted: what feature extractors have already made of the observations
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class Unrolled:
         first: State[Tensor],
         scan: Scan,
         burn_in: int = 0,
-        steps: int | None = None,
+        extracted: Mapping[nn.Module, Tensor] | None = None,
     ) -> None:
         self._normalizer, self._keep, self._scan, self._burn_in = normalizer, keep, scan, burn_in
         self._parts, self.first, self.width = (
@@ -47,14 +47,19 @@ class Unrolled:
             keep.shape[1],
         )
         self._previous = th.cat((previous[:1], previous[1:] * keep[1:, :, None])).flatten(0, 1)
-        self._trained_rows = None if steps is None else (burn_in + steps) * self.width
+        self._extracted = extracted or {}
         self._inputs: dict[nn.Module | None, Tensor] = {}
         elapsed = normalizer.elapsed(normalizer.statistics, self._parts)
         self.elapsed = None if elapsed is None else elapsed.reshape(keep.shape)
 
     @classmethod
     def of(
-        cls, policy: "MlpLiquidPolicy", windows: Windows[Tensor], scan: Scan, burn_in: int = 0, steps: int | None = None
+        cls,
+        policy: "MlpLiquidPolicy",
+        windows: Windows[Tensor],
+        scan: Scan,
+        burn_in: int = 0,
+        extracted: Mapping[nn.Module, Tensor] | None = None,
     ) -> tuple[Self, Tensor]:
         """Stored windows, and the features of the action in each row that follows the burn-in."""
         features, trail = (
@@ -63,18 +68,14 @@ class Unrolled:
         )
         first = policy.state_layout.from_memories(windows.memories[0], features[0], trail)
         batch = cls(
-            policy.normalizer, windows.observations, features[:-1], windows.has_past, first, scan, burn_in, steps
+            policy.normalizer, windows.observations, features[:-1], windows.has_past, first, scan, burn_in, extracted
         )
         return batch, features[burn_in + 1 :].flatten(0, 1)
 
     def _see(self, extractor: nn.Module | None) -> Seen[Tensor]:
-        normalizer, rows = self._normalizer, self._trained_rows
-        if extractor is None or rows is None:
-            return see(normalizer, normalizer.statistics, extractor, self._parts)
-        trained = see(normalizer, normalizer.statistics, extractor, {k: x[:rows] for k, x in self._parts.items()})
-        with th.no_grad():  # going back through an extractor costs twice as much as going forward
-            later = see(normalizer, normalizer.statistics, extractor, {k: x[rows:] for k, x in self._parts.items()})
-        return Seen(th.cat((trained.features, later.features)), None, None)
+        if extractor is not None and extractor in self._extracted:
+            return Seen(self._extracted[extractor], None, None)
+        return see(self._normalizer, self._normalizer.statistics, extractor, self._parts)
 
     def _all_inputs(self, extractor: nn.Module | None) -> Tensor:
         if extractor not in self._inputs:

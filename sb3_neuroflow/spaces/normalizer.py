@@ -96,8 +96,10 @@ class Normalizer(nn.Module):
             i = self._boxes.get(key)
             xp = ops(x)
             x = self._one_hots[key](x) if part.categories else xp.floats(x)
-            if part.is_image:
+            if part.is_image and x is parts[key]:
                 x = x * self._pixel_scale
+            elif part.is_image:
+                x *= self._pixel_scale  # the conversion has made a copy, and a batch of pictures is large
             elif i is not None and (raw or c["wrapped" + i].item() != 1):
                 shift, rest, gain, low, high = self._readers[key](c)
                 x = xp.clip((x - shift - rest) * gain, low, high)
