@@ -162,14 +162,17 @@ def offline():
     return _table(["Task", "The log", "Its policy, deterministic", "NeuroFlow", "d3rlpy", "Seconds"], rows)
 
 
+def _ratio(row):
+    if "noise" not in row:
+        return f"{row['ratio']:.2f}, from one timing"
+    ratio = f"{row['ratio']:.2f} ± {row['ratio'] * row['noise']:.2f}"
+    return ratio + (", within the noise" if abs(row["ratio"] - 1) <= row["ratio"] * row["noise"] else "")
+
+
 def speed():
     rows = []
     for row in (row for section in json.loads((runs.RESULTS / "speed.json").read_text()).values() for row in section):
-        peer = (
-            [row["peer"], f"{_number(row['theirs'])} {row['unit']}", f"{row['ratio']:.2f}"]
-            if "peer" in row
-            else [""] * 3
-        )
+        peer = [row["peer"], f"{_number(row['theirs'])} {row['unit']}", _ratio(row)] if "peer" in row else [""] * 3
         rows.append([row["measure"], f"{_number(row['ours'])} {row['unit']}", *peer])
     return _table(["Measure", "NeuroFlow", "Beside", "Its figure", "Its time / ours"], rows)
 

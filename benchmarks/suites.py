@@ -3,6 +3,7 @@
 import importlib
 from functools import partial
 from importlib.resources import files
+from math import inf
 from typing import NamedTuple
 
 import yaml
@@ -89,14 +90,14 @@ RACE = {
 MEMORY_TASKS = list(RACE)[:3]
 ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1"]
 CELLS = {"defaults": "liquid", "CfC": "cfc", "GRU": "gru"}  # label -> cell
-ABLATED = {"walker-run-v0": 20_000, "HalfCheetahPositions-v0": 20_000}  # env -> steps
+ABLATED = {"walker-run-v0": 20_000, "LunarLanderContinuousNoVel-v3": 25_000}  # env -> steps
 # label -> (constants of the package, arguments)
 ABLATIONS = {
     "the defaults": ({}, {}),
     "the critics do not predict the next step": ({"learning.rule.OUTLOOK_WEIGHT": 0.0}, {}),
+    "predictions have a squared loss": ({"learning.rule.TYPICAL_ERROR": inf}, {}),
     "steps of any age are drawn alike": ({"learning.plan.RECENCY": 1.0}, {}),
     "the heads hold whole values": ({"networks.units.CENTRING": 0.0}, {}),
-    "one-step returns": ({}, dict(n_steps=1)),
 }
 HALF_BLIND = {
     "critic_only": dict(critic_only=["true_state"]),
@@ -168,7 +169,8 @@ def features():
     for env, steps in (("IrregularPendulum-v0", 8000), ("Fading-v0", 4000)):
         for label, entry in (("time in the cell", -1), ("time as an input", None)):
             yield from runs(label, env, THREE, steps, elapsed_time=entry)
-    for env, steps, changes in (("FrozenLake-v1", 24_000, {}), ("RareChoice-v0", 30_000, dict(gradient_steps=1))):
+    few_updates = dict(learning_starts=90_000, train_freq=4, gradient_steps=1)
+    for env, steps, changes in (("FrozenLake-v1", 24_000, {}), ("RareChoice-v0", 100_000, few_updates)):
         for label, flag in (("uniform", False), ("prioritised", True)):
             yield from runs(label, env, THREE, steps, prioritized_replay=flag, **changes)
 
@@ -197,7 +199,7 @@ def sac_entries():
         if env == "MountainCarContinuous-v0":
             yield from (Run("sac.yml", env, seed, settings=entry) for seed in THREE)
         elif env in gym.registry and env != "CarRacing-v3":  # its entry needs another project's autoencoder
-            steps = int(float(entry.get("learning_starts", 1000))) + 130
+            steps = int(float(entry.get("learning_starts", 5000))) + 130
             yield Run("sac.yml", env, 0, settings=entry | dict(n_timesteps=steps), episodes=1)
 
 

@@ -17,6 +17,7 @@ from sb3_neuroflow import settings
 from sb3_neuroflow.acting.collector import Episodes
 from sb3_neuroflow.learning.learner import Learner
 from sb3_neuroflow.learning.multiplier import Multiplier
+from sb3_neuroflow.learning.rate import FallingRate
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.replay import HindsightBuffer, SequenceReplayBuffer
 from sb3_neuroflow.spaces.envs import with_any_bounds
@@ -37,6 +38,8 @@ def _as_data(name: str, value: Any) -> object:
     """An attribute in a form that needs no code to load."""
     if isinstance(value, Multiplier | Episodes):
         return dataclasses.asdict(value) if isinstance(value, Multiplier) else value._asdict()
+    if name == "learning_rate" and isinstance(value, FallingRate):
+        return None
     if name in settings.SCHEDULES and callable(value) and not isinstance(value, ScheduleTable):
         try:
             return ScheduleTable.of(value)

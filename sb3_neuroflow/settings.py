@@ -20,6 +20,7 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 
 from sb3_neuroflow import checks
+from sb3_neuroflow.learning.rate import FallingRate
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy, Traits
 from sb3_neuroflow.replay.buffer import MAX_CAPACITY, SequenceReplayBuffer
 from sb3_neuroflow.replay.hindsight import KEYWORDS, HindsightBuffer
@@ -62,7 +63,7 @@ _SET_BY_THE_MODEL = {"self", "observation_space", "action_space", "lr_schedule",
 
 
 def value_at(schedule: float | Schedule, progress_remaining: float) -> float:
-    return float(schedule(max(progress_remaining, 0.0))) if callable(schedule) else schedule
+    return float(schedule(max(progress_remaining, 0.0))) if callable(schedule) else float(schedule)
 
 
 def _count(low: int, high: float = math.inf) -> Check:
@@ -89,6 +90,12 @@ def _schedule(name: str, value: float | str | Schedule, high: float = math.inf) 
     if isinstance(value, str) and value.startswith("lin_"):
         return LinearSchedule(checks.number(name, value[4:], 0, high), 0.0, 1.0)
     return checks.number(name, value, 0, high)
+
+
+def _learning_rate(name: str, value: float | str | Schedule | None) -> float | Schedule:
+    if value is None or isinstance(value, FallingRate):
+        return FallingRate(FallingRate.FIRST)
+    return _schedule(name, value)
 
 
 def _train_freq(name: str, value: object) -> TrainFreq:
@@ -153,8 +160,8 @@ _flag = partial(checks.one_of, choices=(True, False))
 class Settings:
     """The arguments in their checked form. ``docs/parameters.md`` describes them at more length."""
 
-    learning_rate: float | Schedule = _argument(2e-3, _schedule)
-    """For the actor, and for the next two unless they are given."""
+    learning_rate: float | Schedule = _argument(FallingRate(FallingRate.FIRST), _learning_rate)
+    """For the actor, and for the next two unless they are given. None means the default."""
     critic_learning_rate: float | Schedule | None = _argument(None, _unless(None, _schedule))
     ent_coef_learning_rate: float | Schedule | None = _argument(None, _unless(None, _schedule))
     max_grad_norm: float | None = _argument(
@@ -192,8 +199,8 @@ class Settings:
 
     buffer_size: int = _argument(1_000_000, _count(1, MAX_CAPACITY))
     """Steps kept."""
-    learning_starts: int = _argument(1000, _count(0))
-    """Steps that the buffer must have collected before updates begin."""
+    learning_starts: int = _argument(0, _count(0))
+    """Steps that the buffer must have collected before updates begin. None becomes the ``usual_warm_up``."""
     train_freq: int | tuple[int, str] | TrainFreq = _argument(1, _train_freq)
     """Vector steps, or episodes, between rounds of updates."""
     gradient_steps: int = _argument(-1, _count(-1))
@@ -260,7 +267,14 @@ def _fit_noise(noise: ActionNoise, space: spaces.Space, n_envs: int) -> ActionNo
     return VectorizedActionNoise(single, n_envs) if n_envs > 1 else single
 
 
+def usual_warm_up(space: spaces.Space) -> int:
+    """With few random steps for each joint, a body learns first whatever its first episode happened to show."""
+    return min(max(500 * math.prod(space.shape), 1000), 5000) if isinstance(space, spaces.Box) else 1000
+
+
 def _checked(attributes: dict[str, Any]) -> Settings:
+    if attributes["learning_starts"] is None:
+        attributes = attributes | {"learning_starts": usual_warm_up(attributes["action_space"])}
     given = {f.name: f.metadata["check"](f.name, attributes[f.name]) for f in fields(Settings)}
     n_envs, interval = attributes["n_envs"], given["target_update_interval"]
     if given["train_freq"].unit is TrainFrequencyUnit.EPISODE and n_envs > 1:

@@ -332,3 +332,12 @@ def test_bursts_hold_a_random_action_for_ten_steps_on_average():
 def test_bursts_respect_action_masks():
     model = small(Recall(choices=3, masked=True), burst_probability=0.5).learn(300)  # the env refuses illegal actions
     assert model._n_updates == 280
+
+
+@pytest.mark.parametrize(("joints", "steps", "held"), [(1, 1000, 0.95), (3, 1500, 0.95), (6, 3000, 0), (17, 5000, 0)])
+def test_the_warm_up_grows_with_the_joints_and_holds_only_a_few(joints, steps, held):
+    model = NeuroFlow("MlpPolicy", Noise(action_space=gym.spaces.Box(-1, 1, (joints,)), length=1000), seed=0)
+    assert model.learning_starts == steps
+    model.learning_starts = 800
+    actions = model.learn(800).replay_buffer.actions[400:, 0, 0]
+    assert np.mean(actions[1:] == actions[:-1]) == pytest.approx(held, abs=0.04)

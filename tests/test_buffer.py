@@ -186,7 +186,7 @@ def test_sampling_frequencies_match_the_priorities(exponent):
     errors = rng.exponential(size=37).astype(np.float32)
     priorities.update(np.arange(37), errors)
     rows, weights = priorities.sample(rng.random(100_000), exponent, 0.5)
-    chances = (errors.astype(float) + FLOOR) ** exponent
+    chances = (errors.astype(float) + 0.3 * errors.mean() + FLOOR) ** exponent
     chances /= chances.sum()
     assert stats.chisquare(np.bincount(rows, minlength=37), 100_000 * chances).pvalue > 0.001
     np.testing.assert_allclose(weights, chances[rows] ** -0.5 / (chances[rows] ** -0.5).mean(), rtol=1e-4)

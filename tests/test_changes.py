@@ -105,7 +105,7 @@ def test_one_edited_entry_or_a_pretrained_extractor_reaches_predict_ask_and_the_
         np.testing.assert_allclose(act(model), asked, atol=1e-5)
     model.actor.flat.data[-2] = -1
     export_onnx(model, "policy.onnx")
-    state = np.zeros((4, model.policy.state_layout.acting_width), np.float32)
+    state = np.zeros((4, sum(model.policy.acting_layout)), np.float32)
     exported = onnxruntime.InferenceSession("policy.onnx").run(["action"], dict(obs=OBS, state=state))[0]
     np.testing.assert_allclose(exported, act(model), atol=1e-5)
     assert np.abs(exported - asked).max() > 0.1
@@ -312,6 +312,40 @@ def test_what_cannot_work_is_refused_with_the_remedy(change, remedy):
     with pytest.raises(ValueError, match=remedy):
         change(model)
         go_on(model)
+
+
+def rate_after(model, updates):
+    model._n_updates = updates
+    model.train(1)
+    return [model.logger.name_to_value[f"train/{name}"] for name in ("learning_rate", "critic_learning_rate")]
+
+
+def test_only_the_default_rate_falls_and_it_goes_on_falling_after_a_load():
+    model = small(Noise()).learn(25)
+    assert model.learning_rate == 2e-3
+    assert rate_after(model, 30_000) == pytest.approx([1e-3] * 2)
+    model.ent_coef_optimizer = th.optim.Adam([model.policy.units.log_temperature], lr=model.learning_rate)
+    model.save("model")
+    loaded = NeuroFlow.load("model", Noise()).learn(25)
+    assert rate_after(loaded, 150_000) == pytest.approx([5e-4] * 2)
+    assert rate_after(loaded, 10**8) == pytest.approx([2e-4] * 2)
+    loaded.learning_rate *= 0.5
+    assert rate_after(loaded, 30_000) == pytest.approx([1e-3] * 2)
+    assert rate_after(small(Noise(), learning_rate=2e-3).learn(25), 30_000) == pytest.approx([2e-3] * 2)
+
+
+def test_with_logs_the_default_rate_waits_for_live_steps():
+    model = small(Noise())
+    model.add_episodes([dict(observations=np.zeros((4, 3)), actions=np.zeros((3, 1)), rewards=np.ones(3))])
+    assert rate_after(model.learn_offline(1), 30_000) == pytest.approx([2e-3] * 2)
+    model._live_steps = 30_000
+    assert rate_after(model, 60_000) == pytest.approx([1e-3] * 2)
+
+
+def test_the_default_rate_gives_way_to_one_that_is_set_by_hand():
+    model = small(Noise()).learn(25)
+    model.actor.optimizer.param_groups[0]["lr"] = 0.005
+    assert rate_after(model, 30_000) == pytest.approx([0.005, 1e-3])
 
 
 def test_a_rate_that_is_set_by_hand_against_a_schedule_is_refused():

@@ -232,7 +232,14 @@ def test_the_memory_is_asked_for_the_next_change_the_reward_and_the_end():
     targets = rule.consequences(model.policy, windows, Unrolled.of(model.policy, windows, torch_scan)[0], span)
     size = math.sqrt((1 + 4 + 9) / 3)  # of the rewards. Only the step counter changes within an episode, always by 1.
     np.testing.assert_allclose(targets[:3], [[0, 0, 1, r / size, r == 3] for r in (1, 2, 3)], atol=1e-5)
-    assert rule.prediction_errors(targets[2] + th.tensor([3, 0, 0, 2, 0]), targets[2], 2).item() == pytest.approx(3.5)
+
+
+@pytest.mark.parametrize(("robust_outcomes", "of_reward", "slope"), [(True, 1.5, 1), (False, 2, 2)])
+def test_a_large_error_in_a_prediction_counts_in_line_with_its_size(robust_outcomes, of_reward, slope):
+    predicted = th.tensor([-3, 0.6, 0, 2, 0], requires_grad=True)  # three readings, the reward and the end
+    loss = rule.prediction_errors(predicted, th.zeros(5), 2, robust_outcomes)
+    assert loss.item() == pytest.approx((2.5 + 0.18) / 3 + of_reward)
+    assert th.autograd.grad(loss, predicted)[0].tolist() == pytest.approx([-1 / 3, 0.2, 0, slope, 0])
 
 
 def test_the_shortcut_for_a_lone_step_gives_the_whole_n_step_return(monkeypatch):

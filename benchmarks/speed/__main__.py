@@ -21,7 +21,8 @@ from benchmarks.speed.timing import ALL_CORES
 SECTIONS = {
     section.__name__: section
     for section in (
-        *(training.learn, training.sizes, training.collect, training.million_steps, training.long_run),
+        *(training.learn, training.sizes, training.pictures, training.agents_and_goals, training.collect),
+        *(training.million_steps, training.long_run),
         *(acting.predict, acting.ensemble, acting.c_export),
         *(processes.logs, processes.start_up, processes.threads, processes.workers),
     )

@@ -75,7 +75,7 @@ def c_export():
         subprocess.run(["arm-none-eabi-gcc", *chip, *link, *build, "-o", "m4"], check=True, capture_output=True)
         text, data, bss = map(int, subprocess.check_output(["arm-none-eabi-size", "m4"]).split()[6:9])
         stack = sum(int(line.split("\t")[1]) for line in next(Path().glob("*policy.su")).read_text().splitlines())
-    state = 4 * ours().policy.state_layout.acting_width
+    state = 4 * sum(ours().policy.acting_layout)
     sizes = {
         "flash, whole program": text + data,
         "RAM: the policy's stack and state": stack + state,

@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 
-from benchmarks.speed.timing import ALL_CORES, seconds_per_call, versus
+from benchmarks.speed.timing import ALL_CORES, Seconds, seconds_per_call, versus
 
 
 def _start(*arguments, **options):
@@ -51,7 +51,8 @@ def threads():
     def timed(mode, runs):
         return np.mean([float(_finish(process)) for process in [_start("-c", _TIMED_RUN, mode) for _ in range(runs)]])
 
-    one, default, pair = np.median([[timed("one", 1), timed("default", 1), timed("default", 2)] for _ in range(3)], 0)
+    rounds = [[timed("one", 1), timed("default", 1), timed("default", 2)] for _ in range(3)]
+    one, default, pair = map(Seconds.of, np.transpose(rounds))
     yield versus("learn() per step, torch's default threads", default, "one thread", one)
     yield versus("learn() per step, two runs side by side", pair, "one run", default)
 

@@ -3,6 +3,7 @@
 import importlib.util
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -10,14 +11,33 @@ import numpy as np
 import psutil
 import torch as th
 from gymnasium import spaces
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
-from benchmarks.tasks import Recall
+from benchmarks.tasks import Catch, Recall
 from sb3_neuroflow._accel import machine
 from sb3_neuroflow._accel.tape import Tape
+from sb3_neuroflow.envs import MultiAgentVecEnv
 from sb3_neuroflow.learning.update import Rehearsal, Update
+
+
+class _Recorded(gym.Env):
+    """Plays 25 random observations again and again, which costs next to nothing."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observations = [observation_space.sample() for _ in range(26)]
+
+    def reset(self, **_):
+        self.t = 0
+        return self.observations[0], {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observations[self.t], -self.t / 25, False, self.t == 25, {}
 
 
 def _velora_stepper(steps):
@@ -49,10 +69,10 @@ def learn():
         calls["SBX SAC"] = stepper(sac(algorithm=importlib.import_module("sbx").SAC), 100)
     if importlib.util.find_spec("velora"):
         calls["Velora"] = _velora_stepper(100)
-    times = {name: value / 100 for name, value in seconds_per_call(calls, rounds=5, seconds=0.5).items()}
+    times = seconds_per_call(calls, 5, 0.5, steps=100)
     yield from (versus("learn() per step", times["NeuroFlow"], peer, times[peer]) for peer in list(times)[1:])
-    times = seconds_per_call({make: stepper(make(gym.make("walker-run-v0")), 96) for make in (ours, sac)}, 5, 0.5)
-    yield versus("learn() per step, walker-run", times[ours] / 96, "SB3 SAC", times[sac] / 96)
+    times = seconds_per_call({make: stepper(make(gym.make("walker-run-v0")), 96) for make in (ours, sac)}, 5, 0.5, 96)
+    yield versus("learn() per step, walker-run", times[ours], "SB3 SAC", times[sac])
 
 
 def _flops(model):
@@ -75,7 +95,7 @@ def _floor(model):
     matrix = th.randn(256, 256)
     array, tape = matrix.numpy(), Tape(lambda: [matrix @ matrix], [])
     calls = {"torch": lambda: matrix @ matrix, "NumPy": lambda: array @ array, "ours": tape}
-    return _flops(model) / (2 * 256**3) * min(seconds_per_call(calls, 3, 0.05).values())
+    return min(seconds_per_call(calls, 3, 0.05, steps=2 * 256**3 / _flops(model)).values())
 
 
 def sizes():
@@ -94,20 +114,46 @@ def sizes():
         "cost limit": dict(env=gym.make("Spend-v0"), cost_limit=5),
     }
     for name, options in cases.items():
-        model = ours(**options).learn(1016)
-        update = seconds_per_call({"": lambda model=model: model.train(16)}, 5, 0.1)[""] / 16
+        model = ours(**options, learning_starts=1000).learn(1016)
+        update = seconds_per_call({"": lambda model=model: model.train(16)}, 5, 0.1, 16)[""]
         yield versus(f"update, {name} ({_flops(model) / 1e6:.0f} MFLOP)", update, "matrix-speed floor", _floor(model))
-    pictures = [Recall(form="image"), "CnnPolicy"]
-    models = {"ours": ours(*pictures, learning_starts=300), "DQN": sac(*pictures, DQN, batch_size=128, train_freq=1)}
-    times = seconds_per_call({name: stepper(model, 3) for name, model in models.items()}, 3)
-    yield versus("learn() per step, 36 x 36 images", times["ours"] / 3, "SB3 DQN, batch 128", times["DQN"] / 3)
+
+
+def pictures():
+    options = dict(learning_starts=200, buffer_size=2000, batch_size=128, train_freq=1)
+    for pixels, colours in ((36, 1), (64, 1), (64, 3), (84, 1), (84, 3)):
+        make = partial(Catch, pixels, colours)
+        models = {"ours": ours(make(), "CnnPolicy", **options), "DQN": sac(make(), "CnnPolicy", DQN, **options)}
+        times = seconds_per_call({name: stepper(model, 3) for name, model in models.items()}, 5, steps=3)
+        measure = f"learn() per step, {pixels} x {pixels} x {colours} pictures"
+        yield versus(measure, times["ours"], "SB3 DQN, batch 128", times["DQN"])
+
+
+def agents_and_goals():
+    """Each beside a model with the same spaces and the same number of rows."""
+    from mpe2.simple_spread_v4 import parallel_env
+
+    team = MultiAgentVecEnv([parallel_env] * 4)
+    alone = DummyVecEnv([partial(_Recorded, team.observation_space, team.action_space)] * team.num_envs)
+    models = (
+        ours(team, "MultiInputPolicy"),
+        ours(alone, "MultiInputPolicy", critic_only=team.get_attr("critic_only")[0]),
+    )
+    times = seconds_per_call({model: stepper(model, 240) for model in models}, steps=240)
+    yield versus("learn() per step, 3 agents", times[models[0]], "lone agents, on a free env", times[models[1]])
+    buffers = HerReplayBuffer, None
+    models = [ours(BitFlippingEnv(15), "MultiInputPolicy", replay_buffer_class=kind) for kind in buffers]
+    times = seconds_per_call({model: stepper(model, 96) for model in models}, steps=96)
+    yield versus("learn() per step, hindsight", times[models[0]], "without it", times[models[1]])
 
 
 def collect():
     for envs in (1, 64):
         options = dict(learning_starts=0, gradient_steps=0)
-        times = seconds_per_call({make: stepper(make(make_vec_env(ENV, envs), **options), 640) for make in (ours, sac)})
-        yield versus(f"collection per step, n_envs={envs}", times[ours] / 640, "SB3 SAC", times[sac] / 640, 1e6)
+        times = seconds_per_call(
+            {make: stepper(make(make_vec_env(ENV, envs), **options), 640) for make in (ours, sac)}, steps=640
+        )
+        yield versus(f"collection per step, n_envs={envs}", times[ours], "SB3 SAC", times[sac], 1e6)
 
 
 def _filled(make, **options):
@@ -136,11 +182,11 @@ def million_steps():
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
     yield dict(measure="memory of a million Pendulum steps", ours=megabytes, unit="MB")
     times = seconds_per_call(
-        {"uniform": stepper(uniform, 100), "prioritised": stepper(_filled(ours, prioritized_replay=True), 100)}, 15
+        {"uniform": stepper(uniform, 100), "prioritised": stepper(_filled(ours, prioritized_replay=True), 100)},
+        15,
+        steps=100,
     )
-    yield versus(
-        "learn() per step, prioritised, a million stored", times["prioritised"] / 100, "uniform", times["uniform"] / 100
-    )
+    yield versus("learn() per step, prioritised, a million stored", times["prioritised"], "uniform", times["uniform"])
     with tempfile.TemporaryDirectory() as folder:
         models = {"ours": uniform, "peer": _filled(sac)}
         for verb in ("save", "load"):

@@ -16,7 +16,7 @@ from sb3_neuroflow.networks.network import why_not_recordable
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.replay.buffer import Infos, Past, SequenceReplayBuffer, Step
-from sb3_neuroflow.spaces.continuous import SquashedGaussian
+from sb3_neuroflow.spaces.continuous import ContinuousActions, SquashedGaussian
 from sb3_neuroflow.spaces.envs import check_env, wrapper_statistics
 from sb3_neuroflow.spaces.observations import Observation, Parts
 from sb3_neuroflow.spaces.team import IDLE
@@ -24,6 +24,7 @@ from sb3_neuroflow.watch import Derived, Watch, everything_in
 
 # Independent random actions cancel out and go nowhere, so the warm-up's second half holds each for a while.
 WARM_UP_HOLD = 0.95  # the chance that an action is held for one more step
+MOST_JOINTS_HELD = 3  # a body with more is thrown over by held extremes, and may then learn to move on its back
 BURST_HOLD = 0.9
 # While every step has paid the same there is nothing to learn, so bursts search until some steps have differed.
 SEARCH_BURSTS, SEARCH_EVENTS = 0.5, 20
@@ -160,7 +161,8 @@ class Collector:
         n, in_burst = len(now.memories), now.in_burst
         outputs, memories = self.advance(now)
         if warm_up is not None:
-            stored, _ = self._random_actions(now, rng, WARM_UP_HOLD * (warm_up >= 0.5))
+            jointed = isinstance(self._actions, ContinuousActions) and self._actions.n_free > MOST_JOINTS_HELD
+            stored, _ = self._random_actions(now, rng, WARM_UP_HOLD * (warm_up >= 0.5 and not jointed))
         elif np.count_nonzero(np.isfinite(outputs)) != outputs.size:
             raise ValueError("The actor's output is not finite: training has diverged. Lower the learning rate.")
         else:

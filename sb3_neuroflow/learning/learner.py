@@ -1,5 +1,6 @@
 """Trains a policy from a buffer: reads the schedules, keeps the statistics, samples windows and runs updates."""
 
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +14,7 @@ from sb3_neuroflow.learning import refresh, rule
 from sb3_neuroflow.learning.engine import Engine, check_batch_fits
 from sb3_neuroflow.learning.multiplier import Multiplier
 from sb3_neuroflow.learning.plan import Draw, Plan, make_plan
+from sb3_neuroflow.learning.rate import FallingRate
 from sb3_neuroflow.learning.update import METRICS, Rehearsal, Update, predicting_weights
 from sb3_neuroflow.networks.inputs import Sight
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
@@ -27,6 +29,11 @@ LONGEST_FIT_INTERVAL = 250  # steps
 LARGE_LOG = 100_000
 BYTES_SAMPLED_TOGETHER = 1 << 20
 _RATES = ("critic_learning_rate", "learning_rate", "ent_coef_learning_rate")  # in the order of the engine's steps
+
+
+@functools.lru_cache(maxsize=8)
+def _zeros(size: int) -> np.ndarray:
+    return np.broadcast_to(np.float32(0), size)
 
 
 @dataclass
@@ -86,20 +93,24 @@ class Learner:
         if not hasattr(self.policy.actor, "optimizer") or not hasattr(self.policy.critic, "optimizer"):
             self.policy.make_optimizers(value_at(settings.learning_rate, run.remaining))
         self.engine.refresh(settings.compile, settings.learns_temperature)
+        age = run.updates if run.live_steps is None else run.live_steps  # on logs alone, a falling rate does worse
         for i, (name, step) in enumerate(zip(_RATES, self.engine.steps, strict=False)):
             name = "learning_rate" if getattr(settings, name) is None else name
-            rate = value_at(getattr(settings, name), run.remaining)
+            given = getattr(settings, name)
+            rate = given.after(age) if isinstance(given, FallingRate) else value_at(given, run.remaining)
             if not 0 <= rate <= MAX_LEARNING_RATE:
                 raise ValueError(
                     f"{name} is {rate} at step {run.step}, where training would diverge. "
                     f"Keep it between 0 and {MAX_LEARNING_RATE}; 1e-3 is usual."
                 )
-            self._set_rate(i, name, rate, step.optimizer)
+            self._set_rate(i, name, rate, step.optimizer, gives_way=isinstance(given, FallingRate))
 
-    def _set_rate(self, index: int, name: str, rate: float, optimizer: th.optim.Optimizer) -> None:
-        """A rate that a user gave the optimiser itself holds until our own changes."""
+    def _set_rate(self, index: int, name: str, rate: float, optimizer: th.optim.Optimizer, gives_way: bool) -> None:
+        """A rate that a user gave the optimiser holds until our own changes, or for good if ours ``gives_way``."""
         (before, group), groups = self._rates[index], optimizer.param_groups
         if rate == before:
+            return
+        if gives_way and not math.isnan(before) and groups[0]["lr"] != before:
             return
         overruled = group is groups[0] and group["lr"] not in (before, rate)
         self._rates[index] = rate, groups[0]
@@ -207,7 +218,7 @@ class Learner:
     def _rehearse(self, buffer: SequenceReplayBuffer, run: Run, draw: Draw | None) -> Sequence[np.ndarray]:
         """The gradients of the memory's loss; zeros at an update that draws no windows for it."""
         if draw is None:
-            return [np.broadcast_to(np.float32(0), x.shape) for x in predicting_weights(self.policy)]
+            return [_zeros(len(x)) for x in predicting_weights(self.policy)]
         starts = buffer.sequences.draw(run.rng.random(draw.windows))
         if draw.from_episode_starts:
             starts = buffer.sequences.onto_episode_starts(starts, draw.span.steps)

@@ -8,6 +8,7 @@ A signal is a quantity to maximise: the reward and, under a cost limit, the nega
 A name that ends in ``_t`` belongs to a step, and one that ends in ``_tp1`` to the step after it.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -30,9 +31,10 @@ Number = TypeVar("Number", float, Tensor)
 DISCRETE_ENTROPY_SHARE = 0.15  # of the largest entropy, as the default target
 BOX_ENTROPY = -0.5  # for each entry, as the default target
 OUTLOOK_WEIGHT = 5.0  # against the critics' TD errors
+TYPICAL_ERROR = 1.0  # of a prediction, since all that is predicted is scaled to this size
 MATCHING_WEIGHT = 0.1  # against the memory's other losses
 LOG_TEMPERATURE_RANGE = (-14.0, 3.0)  # keeps a target that cannot be met from driving the temperature away for good
-LONGEST_AVERAGE = 2000  # updates over which the predicting actor is averaged
+LONGEST_AVERAGE = 10_000  # updates over which the predicting actor is averaged
 AVERAGED_SHARE = 0.1  # of all updates so far, until that reaches the longest
 
 MOVEMENT_COST = 0.1  # in typical rewards, for moving across half of a Box's range
@@ -94,7 +96,7 @@ class Estimates(NamedTuple):
     entropy: Tensor  # of the policy, (T + n, B)
     target_share: Tensor | float  # of the entropy target, given the legal actions, (T, B)
     matching_errors: Tensor | None = None  # if given, the actor learns from these and not from q_policy, (T, B)
-    outlook_errors: Tensor | None = None  # the critics' squared error in foreseeing what the action leads to, (T, B)
+    outlook_errors: Tensor | None = None  # the critics' error in foreseeing what the action leads to, (T, B)
     movement: Tensor | None = None  # the cost of leaving the previous action, (T, B)
     departure: Departure | None = None
 
@@ -367,11 +369,22 @@ def consequences(policy: MlpLiquidPolicy, windows: Windows[Tensor], batch: Unrol
     return th.cat((*following, signals.flatten(0, 1), terminal.flatten(0, 1)), 1)
 
 
-def prediction_errors(predicted: Tensor, actual: Tensor, outcomes: int) -> Tensor:
-    """Half the squared error of each row. The observation counts as much as one of the ``outcomes`` that end it."""
-    entries = actual.shape[-1] - outcomes
-    weights = th.cat((actual.new_full((entries,), 0.5 / entries), actual.new_full((outcomes,), 0.5)))
-    return ((predicted - actual).square() * weights).sum(-1)
+def prediction_errors(predicted: Tensor, actual: Tensor, outcomes: int, robust_outcomes: bool) -> Tensor:
+    """Huber's loss of each row. The observation counts as much as one of the ``outcomes`` that end it.
+
+    It is half the squared error up to ``TYPICAL_ERROR``, and linear beyond. Under the square, a few collisions and
+    crashes would take up the networks, and leave nothing for the small effects of ordinary steps.
+
+    :param robust_outcomes: False keeps the square for the outcomes, so that a rare reward counts in full
+    """
+    entries, errors = actual.shape[-1] - outcomes, predicted - actual
+
+    def row(of_entries: float, of_outcomes: float) -> Tensor:
+        return th.cat((actual.new_full((entries,), of_entries), actual.new_full((outcomes,), of_outcomes)))
+
+    limits = row(TYPICAL_ERROR, TYPICAL_ERROR if robust_outcomes else math.inf)
+    inner = th.clamp(errors.detach(), -limits, limits)
+    return (th.add(errors, inner, alpha=-0.5) * (inner * row(1 / entries, 1.0))).sum(-1)
 
 
 def memory_loss(
@@ -392,7 +405,7 @@ def memory_loss(
         predictions.append(network.foresee(w, inter, command, taken[:rows]))
         memories.append(command.detach())
     weights = loss_weights(windows.is_step[span.burn_in :][: span.steps], None).flatten()
-    errors = sum(prediction_errors(predicted, actual, policy.units.signals + 1) for predicted in predictions)
+    errors = sum(prediction_errors(predicted, actual, policy.units.signals + 1, False) for predicted in predictions)
     observed, foreseen = actual[:, : policy.n_features], predictions[0].detach()[:, : policy.n_features]
     usual = th.stack(((foreseen - observed).square(), (observed == 0).float()))
     return (
@@ -469,7 +482,8 @@ def estimate(
     q_taken, hidden = critic.q_values(w_critic, critic.assess(w_critic, *present[3:]), taken[:rows])
     if "outlook" in w_critic:  # foreseeing the next step teaches the heads what an action does, long before values can
         actual = consequences(policy, windows, batch, span)
-        outlook = prediction_errors(hidden @ w_critic["outlook"], actual, units.signals + 1).sum(0).view(-1, width)
+        errors = prediction_errors(hidden @ w_critic["outlook"], actual, units.signals + 1, robust_outcomes=True)
+        outlook = errors.sum(0).view(-1, width)
     estimates = Estimates(
         q_taken=by_critic(q_taken) + units.centres[0, :, None, None, None],
         q_policy=th.cat((q_now, q_then.expand(-1, span.n_steps, -1)), 1),

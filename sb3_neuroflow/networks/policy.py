@@ -335,9 +335,7 @@ class MlpLiquidPolicy(BasePolicy):
             layout.check(parts)
         rows = count_rows(parts)
         self._alarm.observe(state, episode_start)
-        flat = read_state(
-            None if state is None else state[0], read_starts(episode_start, rows), (rows, states.acting_width)
-        )
+        flat = read_state(None if state is None else state[0], read_starts(episode_start, rows), (rows, sum(states)))
         action, after = self.act(parts, states.split(flat), self.read_masks(action_masks, parts), deterministic, False)
         return action if batched else action.squeeze(0), (after,)
 

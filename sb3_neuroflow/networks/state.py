@@ -31,10 +31,6 @@ class StateLayout(NamedTuple):
     critic: int
 
     @property
-    def acting_width(self) -> int:
-        return self.actor + self.previous_action + self.trail
-
-    @property
     def memory_widths(self) -> tuple[int, int]:
         return self.actor, self.critic
 

@@ -1,23 +1,23 @@
 """SB3's ``ReplayBuffer`` interface over linked sequences with hidden states."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import psutil
 import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_neuroflow.replay.sequences import Sequences, Walk
 from sb3_neuroflow.replay.table import Schema
+from sb3_neuroflow.replay.views import ArrayViews
 from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces import action_type
-from sb3_neuroflow.spaces.observations import WHOLE, ElapsedTime, Observation, ObservationLayout, Parts
+from sb3_neuroflow.spaces.observations import ElapsedTime, Observation, ObservationLayout, Parts
 from sb3_neuroflow.spaces.team import IDLE
 
 Infos = Sequence[dict[str, Any]]
@@ -61,29 +61,7 @@ class Logs(NamedTuple):
     terminal: np.ndarray
 
 
-class _Gathered(np.ndarray):
-    """An array that is assembled on request, so that a write to it would be lost."""
-
-    def __setitem__(self, index: object, value: object) -> None:
-        if not self.flags.writeable:
-            _refuse_write()
-        super().__setitem__(index, value)  # type: ignore[call-overload]
-
-
-def _refuse_write(*_: object) -> NoReturn:
-    raise ValueError("Each observation is stored once, so next_observations is a copy. Edit observations instead.")
-
-
-def _column(read: Callable[["SequenceReplayBuffer"], np.ndarray]) -> Any:
-    """One of SB3's arrays, as a view of the filled rows: writing to it changes what is learned from."""
-
-    def get(buffer: "SequenceReplayBuffer") -> np.ndarray:
-        return buffer._by_env(read(buffer))
-
-    return property(get, lambda buffer, value: get(buffer).__setitem__(..., value))
-
-
-class SequenceReplayBuffer(ReplayBuffer):
+class SequenceReplayBuffer(ArrayViews):
     """Keeps each env's steps in order, with the actor's and the critic's state from before each step.
 
     A step continues a sequence only if it starts from the observation that the env's last step led
@@ -391,42 +369,6 @@ class SequenceReplayBuffer(ReplayBuffer):
         buffer.sequences = buffer._empty_sequences()
         buffer.sequences.restore(state["sequences"])
         return buffer
-
-    # SB3's attributes. The arrays are (size(), n_envs, ...) and cover the filled rows only.
-
-    def size(self) -> int:
-        return (self.sequences.count - self.logged % self.n_envs) // self.n_envs
-
-    def _by_env(self, column: np.ndarray) -> np.ndarray:
-        rows = column[self.logged % self.n_envs :][: self.size() * self.n_envs]
-        return rows.reshape(self.size(), self.n_envs, *column.shape[1:])
-
-    def _observations(self) -> np.ndarray | Parts:
-        return self._layout.join({key: self._by_env(self.sequences.steps[c]) for key, c in self._columns.items()})
-
-    def _set_observations(self, value: np.ndarray | Parts) -> None:
-        ours = self._observations()
-        for key, rows in ours.items() if isinstance(ours, dict) else [(WHOLE, ours)]:
-            rows[...] = value[key] if isinstance(value, dict) else value
-
-    def _next_observations(self) -> np.ndarray | Parts:
-        seen = self.windows(np.arange(self.sequences.count), 2)[0].observations
-        parts = {key: self._by_env(x[1]).view(_Gathered) for key, x in seen.items()}
-        for rows in parts.values():
-            rows.flags.writeable = False
-        return self._layout.join(dict(parts))
-
-    logged = property(lambda self: self.sequences.kept)  # steps from logs, which come first in the arrays
-    buffer_size = property(lambda self: (self.logged + self.capacity) // self.n_envs)
-    pos = property(lambda self: self.logged // self.n_envs + self.sequences.cursor // self.n_envs)
-    full = property(lambda self: self.sequences.count == self.logged + self.capacity)
-    observations = property(_observations, _set_observations)
-    next_observations = property(_next_observations, _refuse_write)
-    actions = _column(lambda self: self.sequences.steps["action"])
-    rewards = _column(lambda self: self.sequences.steps["signals"][:, 0])
-    states = _column(lambda self: self.sequences.steps["memories"])
-    dones = _column(lambda self: self.sequences.steps["done"])
-    timeouts = _column(lambda self: self.sequences.steps["timeout"])
 
 
 _STOCK_ADD = SequenceReplayBuffer.add

@@ -19,6 +19,11 @@ from sb3_neuroflow.spaces.observations import ACHIEVED, DESIRED, Parts
 KEYWORDS = ("n_sampled_goal", "goal_selection_strategy", "copy_info_dict")
 
 
+def strategy_name(strategy: GoalSelectionStrategy | str) -> str:
+    name = str(getattr(strategy, "name", strategy)).lower()
+    return checks.one_of("goal_selection_strategy", name, KEY_TO_GOAL_STRATEGY)
+
+
 def _pick_goals(successor: np.ndarray, before: np.ndarray, nodes: np.ndarray, shares: np.ndarray, whole: bool) -> None:
     """Move each node on by a share of the way to its sequence's end; if ``whole``, from the sequence's start."""
     for i in range(len(nodes)):
@@ -51,8 +56,7 @@ class HindsightBuffer(SequenceReplayBuffer):
         **kwargs: Any,
     ) -> None:
         self.n_sampled_goal, self.copy_info_dict = checks.count("n_sampled_goal", n_sampled_goal), bool(copy_info_dict)
-        name = str(getattr(goal_selection_strategy, "name", goal_selection_strategy)).lower()
-        self.strategy = checks.one_of("goal_selection_strategy", name, KEY_TO_GOAL_STRATEGY)
+        self.strategy = strategy_name(goal_selection_strategy)
         self.goal_ends: bool | None = None  # whether reaching the goal has ended each episode in which that happened
         self.goal_reward: float | None = None
         super().__init__(*args, **kwargs)

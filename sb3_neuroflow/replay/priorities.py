@@ -6,7 +6,8 @@ from sb3_neuroflow import acceleration
 from sb3_neuroflow.replay import sum_tree
 from sb3_neuroflow.replay.sequences import Sequences
 
-FLOOR = 1e-3  # keeps every window within reach; errors are in the critic's own units
+# Added to each error. A window whose error was small by chance would otherwise be drawn rarely, with a huge weight.
+SHARE_OF_MEAN, FLOOR = 0.3, 1e-3  # errors are in the critic's own units
 EXPONENT_STEP = 0.01  # a new exponent means a new tree, so a schedule is followed in steps of this size
 
 
@@ -46,7 +47,7 @@ class Priorities:
         return rows, (weights * (len(rows) / weights.sum())).astype(np.float32)
 
     def update(self, rows: np.ndarray, errors: np.ndarray) -> None:
-        priorities = errors + np.float32(FLOOR)
+        priorities = errors + np.float32(SHARE_OF_MEAN * errors.mean() + FLOOR)
         self._assign(rows, priorities)
         # New windows start at the largest recent error. The largest ever would soon crowd out all the rest.
         self.sequences.fresh_priority = max(float(priorities.max()), 0.99 * self.sequences.fresh_priority)

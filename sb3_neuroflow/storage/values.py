@@ -17,6 +17,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
+from sb3_neuroflow.learning.rate import FallingRate
 from sb3_neuroflow.storage import names
 from sb3_neuroflow.storage.stand_ins import Prototype, ScheduleTable
 
@@ -83,7 +84,7 @@ class Encoder:
     def _describe(self, value: Any) -> tuple[Json, ...] | None:
         """The name of a reader in ``Decoder``, then its arguments."""
         kind = type(value)
-        if kind is float:
+        if kind in (float, FallingRate):
             return "float", repr(value)
         if kind in (tuple, set, th.Size):
             return "set" if kind is set else "tuple", self(list(value))
