@@ -164,7 +164,7 @@ def offline():
 
 def _ratio(row):
     if "noise" not in row:
-        return f"{row['ratio']:.2f}, from one timing"
+        return f"{row['ratio']:.2f}, noise not measured"
     ratio = f"{row['ratio']:.2f} ± {row['ratio'] * row['noise']:.2f}"
     return ratio + (", within the noise" if abs(row["ratio"] - 1) <= row["ratio"] * row["noise"] else "")
 

@@ -336,7 +336,9 @@ def test_only_the_default_rate_falls_and_it_goes_on_falling_after_a_load():
 
 def test_with_logs_the_default_rate_waits_for_live_steps():
     model = small(Noise())
-    model.add_episodes([dict(observations=np.zeros((4, 3)), actions=np.zeros((3, 1)), rewards=np.ones(3))])
+    model.add_episodes(
+        [dict(observations=np.zeros((4, 3)), actions=np.zeros((3, 1)), rewards=np.ones(3), terminations=[0] * 3)]
+    )
     assert rate_after(model.learn_offline(1), 30_000) == pytest.approx([2e-3] * 2)
     model._live_steps = 30_000
     assert rate_after(model, 60_000) == pytest.approx([1e-3] * 2)
