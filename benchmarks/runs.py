@@ -143,7 +143,7 @@ def complete(suite: str, calls: dict[Key, Call], workers: int) -> None:
     done = {(r["label"], r["env"], r["seed"]) for r in load(suite)}
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rl_zoo3.exp_manager", "torch._dynamo"])  # imports that every algorithm pays alike
+    context.set_forkserver_preload(["rl_zoo3.exp_manager", "torch._dynamo", "numba"])  # imports are not timed
     with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
         for future in as_completed([pool.submit(execute, key, call) for key, call in calls.items() if key not in done]):
             result = future.result()
