@@ -1,7 +1,6 @@
 """An update behind feature extractors. They and the optimisers run on torch, and all between them on a tape."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch as th
 from torch import Tensor, nn
@@ -82,8 +81,7 @@ class ExtractingUpdate:
         core, (step, rest) = self._core, Step.split(inputs)
         windows = core.windows(rest)
         features = [self._features(extractor, windows) for extractor in _extractors(core.policy)]
-        others = replace(windows, observations={key: windows.observations[key] for key in core.keys})
-        arrays = [to_numpy(x) for x in (*step, *map(th.cat, features), *others.flat(core.keys, ()))]
+        arrays = [to_numpy(x) for x in (*step, *map(th.cat, features), *windows.flat(core.keys, ()))]
         results = (to_tensor(x, core.policy.device) for x in self.runner.engine(arrays)(*arrays))
         for parameter in (x for optimizer in core.steps for x in optimizer.trainable):
             parameter.grad = None
