@@ -7,7 +7,6 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import onnxruntime
-import psutil
 import pytest
 import torch as th
 from gymnasium import spaces
@@ -410,12 +409,17 @@ def test_a_dropped_model_frees_its_tapes_without_waiting_for_the_garbage_collect
         model = NeuroFlow("MlpPolicy", Noise(), learning_starts=5, batch_size=2048, device="cpu").learn(6)
         return weakref.ref(next(iter(model._learner.engine._runners.values()))._engine._built[0])
 
+    def bytes_in_tensors():
+        """The process's size would not do, since it depends on what the allocator hands back."""
+        storages = [x.untyped_storage() for x in gc.get_objects() if type(x) is th.Tensor]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+    build_and_drop()  # an import on first use may keep its callers' frames
     gc.disable()
     try:
-        tapes = [build_and_drop() for _ in range(4)]
-        before = psutil.Process().memory_info().rss
-        tapes += [build_and_drop() for _ in range(8)]
-        assert psutil.Process().memory_info().rss - before < 40e6  # one recording takes about 80 MB
-        assert [tape() for tape in tapes[1:]] == [None] * 11
+        before = bytes_in_tensors()
+        tapes = [build_and_drop() for _ in range(3)]
+        assert bytes_in_tensors() - before < 5e6  # one recording takes about 80 MB
+        assert [tape() for tape in tapes] == [None] * 3
     finally:
         gc.enable()
