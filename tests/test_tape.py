@@ -1,5 +1,6 @@
-"""Each operation of the tape, alone, against torch."""
+"""Each operation of the tape against torch, alone and joined with others."""
 
+import functools
 import random
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch as th
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from sb3_neuroflow._accel import fusion, machine
 from sb3_neuroflow._accel.lowering import DECOMPOSED, RULES
 from sb3_neuroflow._accel.program import NotRecordableError
 from sb3_neuroflow._accel.scan import kernel_scan
@@ -245,6 +247,45 @@ def test_an_operation_replays_as_torch_computes_it(name, pools):
             theirs = theirs.detach().numpy()
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * max(1, np.abs(theirs).max()), strict=True)
     assert name in names.seen
+
+
+def drawn_program(seed):
+    """Element-wise passes, sums, views and edits in place, in any order, over arrays that share their memory."""
+
+    def program(x, y, row, column):
+        draw, values = random.Random(seed), [x.clone(), y.clone()]
+        for _ in range(14):
+            a, b, other = *draw.choices(values, k=2), draw.choice([*values, row, column, 0.5])
+            steps = [
+                lambda a, b, other: a * other - b,
+                lambda a, b, other: (a + other).tanh(),
+                lambda a, b, other: th.where(a > 0.123, b, other),
+                lambda a, b, other: a - b.mean(-1, keepdim=True),
+                lambda a, b, other: a - b.mean((0, 1)),
+                lambda a, b, other: a / (1 + b.square().mean()),
+                lambda a, b, other: a.lerp_(b.sigmoid(), 0.25),
+                lambda a, b, other: th.cat((a[..., 3:].relu(), b[..., :3]), -1),
+                lambda a, b, other: th.cat((b[:, 1:] * 2, a[:, :1]), 1),
+                lambda a, b, other: (a[:, 2:].add_(b.tanh()[:, :-2]), a)[1],
+                lambda a, b, other: (a.flatten(1) * b.mT.flatten(1).tanh()).view(a.shape),
+            ]
+            values.append(draw.choice(steps)(a, b, other))
+        return [values[-1], draw.choice(values).sum(-1), draw.choice(values).amax(1)]
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_passes_that_are_joined_into_loops_give_what_torch_does(seed, monkeypatch):
+    monkeypatch.setattr(fusion, "LEAST_SAVING", 0)
+    lines, length = (64, 32, 16, 8)[seed % 4], (5, 16, 37, 64)[seed % 4]
+    draw = functools.partial(th.randn, generator=th.Generator().manual_seed(seed))
+    shapes = [(2, lines, length)] * 2 + [(length,), (lines, 1)]
+    tape, inputs = Tape(drawn_program(seed), [*map(draw, shapes)]), [*map(draw, shapes)]
+    assert machine.LOOP in tape._rows[:, 0]
+    for _ in range(2):  # the second replay finds what the first left behind
+        for ours, theirs in zip(tape(*(x.numpy() for x in inputs)), drawn_program(seed)(*inputs), strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("function", [th.relu, th.tanh, th.sigmoid, lambda x: x.amax(0), lambda x: x.amin(0)])

@@ -20,7 +20,7 @@ Four = tuple[int, int, int, int]  # for the result, a, b and c
 ADD_PRODUCT, PRODUCT, QUOTIENT, AT_LEAST, AT_MOST, IF_POSITIVE, IF_LESS, IF_EQUAL = range(8)
 SQUARE_ROOT, TRUNCATE, TANH, SIGMOID, BETWEEN = range(8, 13)
 EXP, LOG, ERF, POWER = range(13, 17)  # these come from the C library, one float at a time
-N_CODES = 17
+SUM = N_CODES = 17  # not element-wise: result += a * b, summed along the last axis
 FEWEST_LANES = 4  # shorter lines are quicker one float at a time
 
 # The coefficients of the minimax rational approximation of tanh that Eigen uses, exact to float32 rounding.
@@ -31,13 +31,13 @@ _TANH_EVEN = (4.89352518554385e-03, 2.26843463243900e-03, 1.18534705686654e-04, 
 
 
 def _number(like: ir.Value, value: float) -> ir.Value:
-    return VECTOR([FLOAT(value)] * WIDTH) if like.type == VECTOR else FLOAT(value)
+    return FLOAT(value) if like.type == FLOAT else like.type([FLOAT(value)] * like.type.count)
 
 
 def _call(ll: ir.IRBuilder, name: str, *arguments: ir.Value) -> ir.Value:
     kind = arguments[0].type
     if name.startswith("llvm."):
-        name += f".v{WIDTH}f32" if kind == VECTOR else ".f32"
+        name += ".f32" if kind == FLOAT else f".v{kind.count}f32"
     return ll.call(
         cgutils.get_or_insert_function(ll.module, ir.FunctionType(kind, [kind] * len(arguments)), name), arguments
     )
@@ -68,7 +68,7 @@ def _bound(ll: ir.IRBuilder, comparison: str, a: ir.Value, b: ir.Value) -> ir.Va
     return ll.select(ll.or_(ll.fcmp_ordered(comparison, a, b), ll.fcmp_unordered("uno", b, b)), b, a)
 
 
-_FUNCTIONS: dict[int, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]] = {
+FUNCTIONS: dict[int, Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]] = {
     ADD_PRODUCT: multiply_add,
     PRODUCT: lambda ll, a, b, c: ll.fmul(ll.fmul(a, b), c),
     QUOTIENT: lambda ll, a, b, c: ll.fdiv(a, b),
@@ -122,9 +122,9 @@ def _loops(kind: ir.Type, ll: ir.IRBuilder, job: ir.Value, addresses: ir.Value, 
     def compute(case: int, firsts: list[ir.Value], entry: ir.Value, mask: ir.Value | None) -> None:
         out, *given = (ll.add(at, ll.mul(entry, by)) for at, by in zip(firsts, jumps, strict=True))
         if kind == VECTOR:
-            simd.store_lanes(ll, out, _FUNCTIONS[case](ll, *(simd.load_lanes(ll, x, mask) for x in given)), mask)
+            simd.store_lanes(ll, out, FUNCTIONS[case](ll, *(simd.load_lanes(ll, x, mask) for x in given)), mask)
         else:
-            result = _FUNCTIONS[case](ll, *(ll.load(pointer_to(ll, x, kind)) for x in given))
+            result = FUNCTIONS[case](ll, *(ll.load(pointer_to(ll, x, kind)) for x in given))
             ll.store(result, pointer_to(ll, out, kind))
 
     switch = ll.switch(code, done)

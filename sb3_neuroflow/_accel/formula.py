@@ -1,8 +1,7 @@
-"""A cell's step and its slopes, as a short program for one neuron. Both are derived from the cell's torch equation.
+"""A cell's step and its slopes, as a loop over (windows, neurons). Both are derived from the cell's torch equation.
 
-A formula is a float32 table. Each row is an element-wise code with the slots of its result and three arguments, or
-``CONSTANT`` with a slot and a number. For G gates the first slots are streams: the gates, the state before, the elapsed
-time, the state after, and its slopes by each gate and by the state before. Each later slot belongs to one row.
+The loop's slots in memory are the gates, the state before, the elapsed time, the state after, and its slopes by each
+gate and by the state before.
 """
 
 import itertools
@@ -12,9 +11,9 @@ import torch as th
 from torch import Tensor
 
 from sb3_neuroflow._accel.elementwise import ADD_PRODUCT, N_CODES, PRODUCT
+from sb3_neuroflow._accel.loops import Loop, Number, Operation
 from sb3_neuroflow._accel.program import NotRecordableError, Program, storage_of
 from sb3_neuroflow._accel.recorder import record
-from sb3_neuroflow._accel.recurrence import CONSTANT
 from sb3_neuroflow.networks.cells import Step
 
 # A number, the name of a stream, or a code with its three arguments.
@@ -56,27 +55,25 @@ def _follow(program: Program, known: dict[tuple[int, int], Term]) -> None:
             known[places[0]] = _simplify(code, *terms[1:])
 
 
-def _write(results: list[Term], streams: list[str], n_streams: int) -> list[list[float]]:
-    rows: list[list[float]] = []
-    slots: dict[Term, int] = {name: slot for slot, name in enumerate(streams)}
-    homes = {term: len(streams) + i for i, term in enumerate(results) if isinstance(term, tuple)}
+def _operations(results: list[Term], inputs: list[str]) -> tuple[Operation, ...]:
+    operations: list[Operation] = []
+    slots: dict[Term, int] = {name: slot for slot, name in enumerate(inputs)}
 
-    def slot_of(term: Term) -> int:
-        if term not in slots:
-            arguments = [slot_of(x) for x in term[1:]] if isinstance(term, tuple) else [float(term), 0, 0]
-            slots[term] = homes.get(term, n_streams + len(rows))  # type: ignore[arg-type]
-            rows.append([term[0] if isinstance(term, tuple) else CONSTANT, slots[term], *arguments])
-        return slots[term]
+    def value_of(term: Term) -> int | Number:
+        if isinstance(term, tuple) and term not in slots:
+            arguments = tuple(map(value_of, term[1:]))
+            slots[term] = len(results) + len(slots)
+            operations.append(Operation(term[0], slots[term], arguments))
+        return Number(term) if isinstance(term, float) else slots[term]
 
-    for stream, term in enumerate(results, len(streams)):
-        if slot_of(term) != stream:
-            copy = [PRODUCT, stream, slot_of(term), slot_of(1.0), slot_of(1.0)]
-            rows.append([*copy])
-    return rows
+    copies = [
+        Operation(PRODUCT, slot, tuple(map(value_of, (x, 1.0, 1.0)))) for slot, x in enumerate(results, len(inputs))
+    ]
+    return (*operations, *copies)
 
 
-def derive(step: Step, n_gates: int, timed: bool, with_slopes: bool) -> Tensor:
-    """The formula of one neuron. It is only true of a cell that treats all its neurons alike and apart."""
+def derive(step: Step, n_gates: int, neurons: int, timed: bool, with_slopes: bool) -> Loop:
+    """It is worked out for one neuron, and so is only true of a cell that treats all its neurons alike and apart."""
 
     def stepped(gates: Tensor, state: Tensor, elapsed: Tensor) -> list[Tensor]:
         after = step(gates, state, elapsed if timed else None)
@@ -93,4 +90,7 @@ def derive(step: Step, n_gates: int, timed: bool, with_slopes: bool) -> Tensor:
     known: dict[tuple[int, int], Term] = dict(zip(places(inputs), streams, strict=True))
     with th.no_grad():
         _follow(program, known)
-    return th.tensor(_write([known[place] for place in places(results)], streams, 2 * n_gates + 4), dtype=th.float32)
+    terms = [known[place] for place in places(results)]
+    dense, stored = (neurons, 1), range(len(streams), len(streams) + len(terms))
+    strides = [(n_gates * neurons, 1)] * n_gates + [dense, (1, 0)] + [dense] * len(terms)
+    return Loop((neurons,), tuple(strides), tuple(stored), _operations(terms, streams))

@@ -183,9 +183,9 @@ def _scatter_add(p: Program, out: Tensor, x: Tensor, dim: int, index: Tensor, so
     p.map(f.ADD_PRODUCT, out, x, p.sum(p.new(x.movedim(dim, -1).shape), chosen, [-2]).movedim(-1, dim))
 
 
-def _scan(p: Program, results: Sequence[Tensor], formula: Tensor, drive: Tensor, *given: Tensor) -> None:
-    sizes = *results[0].shape, drive.shape[2] // results[0].shape[2], len(formula)
-    p.scan(machine.SCAN, sizes, (formula, drive, *given[:-1], *results))  # the last argument only sizes the results
+def _scan(p: Program, results: Sequence[Tensor], formula: int, drive: Tensor, *given: Tensor) -> None:
+    sizes = *results[0].shape, drive.shape[2] // results[0].shape[2], formula
+    p.scan(machine.SCAN, sizes, (drive, *given[:-1], *results))  # the last argument only sizes the results
 
 
 def _scan_backward(p: Program, results: Sequence[Tensor], d_after: Tensor, *given: Tensor) -> None:

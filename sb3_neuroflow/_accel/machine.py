@@ -1,19 +1,18 @@
 """Runs a tape. An instruction is a row of integers: its code, three sizes, then four operands.
 
 An operand is an address and three strides, all counted in floats. The two scans differ: their rows hold five sizes,
-then bare addresses. ``GROUP`` gives a number of the following rows, which then take their planes in turns, and the
-number of those planes.
+then bare addresses. A ``LOOP``'s row holds the arguments of ``loops.call``.
 """
 
 from numpy import float32, ndarray
 
-from sb3_neuroflow._accel import elementwise, recurrence, simd
+from sb3_neuroflow._accel import elementwise, loops, recurrence, simd
+from sb3_neuroflow._accel.elementwise import SUM
 from sb3_neuroflow._accel.jit import jit, kernel
 from sb3_neuroflow._accel.matmul import matmul
 from sb3_neuroflow._accel.simd import WIDTH, load, peek, splat, store
 
-GROUP = -1
-SUM, MATMUL, SCAN, SCAN_BACKWARD = range(elementwise.N_CODES, elementwise.N_CODES + 4)
+LOOP, MATMUL, SCAN, SCAN_BACKWARD = range(SUM + 1, SUM + 5)
 ROW_LENGTH = 4 + 4 * 4
 
 
@@ -55,16 +54,13 @@ def _matrix(row: ndarray, index: int) -> tuple[int, int, int]:
 
 @kernel
 def run(tape: ndarray, scratch: int) -> None:
-    i = 0
-    while i < len(tape):
-        row, i = tape[i], i + 1
+    for row in tape:
         code = row[0]
         if code <= SUM:
-            first, planes = (i, row[2]) if code == GROUP else (i - 1, row[1])
-            i += row[1] if code == GROUP else 0
-            for plane in range(planes):
-                for j in range(first, i):
-                    _pass(tape[j], plane)
+            for plane in range(row[1]):
+                _pass(row, plane)
+        elif code == LOOP:
+            loops.call(row[1], row[2], row[3])
         elif code == MATMUL:
             matmul(
                 _matrix(row, 0), _matrix(row, 1), _matrix(row, 2), _matrix(row, 3), (row[1], row[2], row[3]), scratch

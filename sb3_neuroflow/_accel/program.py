@@ -8,7 +8,7 @@ import torch as th
 from torch import Tensor
 
 from sb3_neuroflow._accel import machine
-from sb3_neuroflow._accel.elementwise import ADD_PRODUCT, AT_LEAST, FEWEST_LANES, PRODUCT
+from sb3_neuroflow._accel.elementwise import ADD_PRODUCT, AT_LEAST, FEWEST_LANES, PRODUCT, SUM
 from sb3_neuroflow._accel.simd import WIDTH
 
 Value = Tensor | float
@@ -106,7 +106,7 @@ class Program:
         loops = _loops(tensors)
         length, strides = loops[-1]
         if x.numel() and length >= WIDTH and strides[:2] == (0, 1) and strides[2] <= 1:
-            self._emit_loops(machine.SUM, tensors, loops)
+            self._emit_loops(SUM, tensors, loops)
         else:
             self.map(ADD_PRODUCT, tensors[0], *tensors)
         return out

@@ -10,7 +10,7 @@ from torch._C import DisableTorchFunction
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sb3_neuroflow._accel import formula, machine
+from sb3_neuroflow._accel import formula, loops, machine
 from sb3_neuroflow._accel.lowering import RULES
 from sb3_neuroflow._accel.matmul import SCRATCH
 from sb3_neuroflow._accel.program import NotRecordableError, Program
@@ -22,13 +22,13 @@ Allocate = Callable[..., tuple[Tensor, ...]]
 # As operators, so that a recording sees each kernel as one step.
 _library = th.library.Library("neuroflow", "DEF")
 _library.define(
-    "scan(Tensor formula, Tensor drive, Tensor recurrent, Tensor first, Tensor keep, Tensor elapsed, bool with_slopes)"
+    "scan(int formula, Tensor drive, Tensor recurrent, Tensor first, Tensor keep, Tensor elapsed, bool with_slopes)"
     " -> (Tensor, Tensor, Tensor)"
 )
 _library.define("scan_backward(Tensor d_after, Tensor recurrent, Tensor keep, Tensor slopes) -> (Tensor, Tensor)")
 
 
-def _scan_results(formula: Tensor, drive: Tensor, recurrent: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+def _scan_results(formula: int, drive: Tensor, recurrent: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
     (steps, windows, width), neurons = drive.shape, len(recurrent)
     states, slopes = (steps, windows, neurons), (steps if rest[-1] else 0, width // neurons + 1, windows, neurons)
     return tuple(drive.new_empty(shape) for shape in (states, states, slopes))
@@ -55,9 +55,9 @@ _library.impl("scan_backward", functools.partial(_run_alone, "scan_backward", _b
 class _KernelScan(th.autograd.Function):
     @staticmethod
     def forward(
-        ctx: FunctionCtx, table: Tensor, drive: Tensor, recurrent: Tensor, first: Tensor, keep: Tensor, elapsed: Tensor
+        ctx: FunctionCtx, code: int, drive: Tensor, recurrent: Tensor, first: Tensor, keep: Tensor, elapsed: Tensor
     ) -> Tensor:
-        after, before, slopes = th.ops.neuroflow.scan.default(table, drive, recurrent, first, keep, elapsed, True)
+        after, before, slopes = th.ops.neuroflow.scan.default(code, drive, recurrent, first, keep, elapsed, True)
         ctx.save_for_backward(recurrent, keep, slopes, before)
         return after
 
@@ -69,14 +69,14 @@ class _KernelScan(th.autograd.Function):
         return None, d_drive, before.flatten(0, 1).T @ d_drive.flatten(0, 1), d_first, None, None
 
 
-def _agrees(step: Step, tables: list[Tensor], n_gates: int, neurons: int, timed: bool) -> bool:
-    """Whether the formulas give the cell's own values and gradients, which they do not if it mixes its neurons."""
+def _agrees(step: Step, code: int, n_gates: int, neurons: int, timed: bool) -> bool:
+    """Whether the formula gives the cell's own values and gradients, which it does not if it mixes its neurons."""
     draw = functools.partial(th.randn, generator=th.Generator().manual_seed(0), dtype=th.float32)
     given = [draw(2, 3, n_gates * neurons), draw(neurons, n_gates * neurons) / neurons**0.5, draw(3, neurons)]
     given, weights, keep = [x.requires_grad_() for x in given], draw(2, 3, neurons), th.ones(2, 3, dtype=th.float32)
     elapsed = draw(2, 3).exp() if timed else keep
     ours, theirs = (
-        _KernelScan.apply(tables[1], *given, keep, elapsed),
+        _KernelScan.apply(code, *given, keep, elapsed),
         torch_scan(step, given[0], given[1], given[2], keep, elapsed if timed else None),
     )
     results = [(states, *th.autograd.grad(states, given, weights)) for states in (ours, theirs)]
@@ -84,14 +84,14 @@ def _agrees(step: Step, tables: list[Tensor], n_gates: int, neurons: int, timed:
 
 
 @functools.cache
-def _formulas(step: Step, n_gates: int, neurons: int, timed: bool) -> list[Tensor] | None:
+def _formulas(step: Step, n_gates: int, neurons: int, timed: bool) -> list[int] | None:
     """Without slopes and with them, or None if the cell has no true formula."""
     with _disable_current_modes(), DisableTorchFunction(), th.inference_mode(False), th.enable_grad():
         try:
-            tables = [formula.derive(step, n_gates, timed, with_slopes) for with_slopes in (False, True)]
+            codes = [loops.compiled(formula.derive(step, n_gates, neurons, timed, slopes)) for slopes in (False, True)]
         except (NotRecordableError, RuntimeError):  # the second, if the equation needs more than one neuron
             return None
-        return tables if _agrees(step, tables, n_gates, neurons, timed) else None
+        return codes if _agrees(step, codes[1], n_gates, neurons, timed) else None
 
 
 def kernel_scan(
@@ -100,9 +100,9 @@ def kernel_scan(
     """``torch_scan``, to which it leaves whatever the kernel cannot do."""
     neurons, given = len(recurrent), (drive, recurrent, state, keep, keep if elapsed is None else elapsed)
     suits = all(x.is_cpu and x.dtype == th.float32 for x in given) and not given[-1].requires_grad
-    tables = _formulas(step, drive.shape[2] // neurons, neurons, elapsed is not None) if suits else None
-    if tables is None:
+    codes = _formulas(step, drive.shape[2] // neurons, neurons, elapsed is not None) if suits else None
+    if codes is None:
         return torch_scan(step, drive, recurrent, state, keep, elapsed)
     if th.is_grad_enabled() and any(x.requires_grad for x in given):
-        return _KernelScan.apply(tables[1], *given)
-    return th.ops.neuroflow.scan.default(tables[0], *given, False)[0]
+        return _KernelScan.apply(codes[1], *given)
+    return th.ops.neuroflow.scan.default(codes[0], *given, False)[0]

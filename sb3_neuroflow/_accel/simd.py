@@ -56,9 +56,16 @@ def _store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Valu
     return value
 
 
-def spread(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    first = builder.insert_element(ir.VectorType(value.type, WIDTH)(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, WIDTH)(None))
+def spread(builder: ir.IRBuilder, value: ir.Value, lanes: int = WIDTH) -> ir.Value:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, lanes)(None))
+
+
+def padded(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+    """A narrower vector, filled up with zeros."""
+    return builder.shuffle_vector(
+        lanes, lanes.type(None), lane_numbers([min(i, lanes.type.count) for i in range(WIDTH)])
+    )
 
 
 def multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -105,7 +112,7 @@ def leave_alone(builder: ir.IRBuilder, latch: ir.Instruction) -> None:
     latch.set_metadata("llvm.loop", node)
 
 
-def _total(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
+def add_lanes(builder: ir.IRBuilder, lanes: ir.Value) -> ir.Value:
     for distance in (8, 4, 2, 1):
         partners = lane_numbers([lane ^ distance for lane in range(WIDTH)])
         lanes = builder.fadd(lanes, builder.shuffle_vector(lanes, lanes, partners))
@@ -120,7 +127,7 @@ load_first = instruction(
 peek = instruction(lambda _: _float(_address), lambda ll, at: ll.load(pointer_to(ll, at, FLOAT)), 1)
 store = instruction(lambda _, kind: kind(_address, kind), _store, 2)
 splat = instruction(lambda _: _lanes(_float), spread, 1)
-total = instruction(lambda _: _float(_lanes), _total, 1)
+total = instruction(lambda _: _float(_lanes), add_lanes, 1)
 add_product = instruction(lambda *_: _lanes(_lanes, _lanes, _lanes), multiply_add, 3)
 
 

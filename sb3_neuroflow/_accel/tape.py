@@ -1,18 +1,19 @@
 """A recorded program with its memory laid out, ready to be replayed."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch as th
 from torch import Tensor
 
-from sb3_neuroflow._accel import machine
+from sb3_neuroflow._accel import loops, machine
+from sb3_neuroflow._accel.elementwise import SUM
+from sb3_neuroflow._accel.fusion import fused
 from sb3_neuroflow._accel.matmul import SCRATCH
 from sb3_neuroflow._accel.program import NotRecordableError, storage_of
 from sb3_neuroflow._accel.recorder import record
-from sb3_neuroflow._accel.schedule import Group, Step, schedule
 from sb3_neuroflow._accel.simd import WIDTH
+from sb3_neuroflow._accel.steps import Step, lean_steps
 
 _LARGEST_EXACT_INTEGER = 2**24  # in float32
 
@@ -21,45 +22,45 @@ def _storage_size(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() // tensor.element_size()
 
 
-def _can_overwrite(step: Step, storage: int) -> bool:
-    """Whether each entry of that storage is read just before the result's entry at the same place is written."""
-    layouts = {place[1:] for place in step.places if place is step.places[0] or place.storage == storage}
-    return step.code < machine.SUM and len(layouts) == 1
+def _can_overwrite(step: Step, old: int, new: int) -> bool:
+    """Whether each entry of the old storage is read just before the new one's entry at the same place is written."""
+    layouts = {place[1:] for place in step.places if place.storage in (old, new)}
+    is_written = any(place.storage == old for place in step.places[: step.n_written])
+    return (step.code < SUM or step.code == machine.LOOP) and len(layouts) == 1 and not is_written
 
 
-def _share_memory(groups: list[Group], sizes: dict[int, int], pinned: Sequence[int]) -> tuple[dict[int, int], int]:
-    """An offset for each temporary, and the total size. Reusing dead ones keeps the work in the CPU's cache."""
-    local = {storage: size for group in groups for storage, size in group.local.items()}
+def _lowest_gap(taken: Iterable[tuple[int, int]], size: int) -> int:
+    offset = SCRATCH
+    for start, end in sorted(taken):
+        if start - offset >= size:
+            break
+        offset = end
+    return offset
+
+
+def _share_memory(steps: list[Step], sizes: dict[int, int], pinned: Sequence[int]) -> dict[int, int]:
+    """An offset for each temporary. Reusing the room of dead ones keeps the work in the CPU's cache."""
     # One extra vector keeps equal-sized blocks from competing for the same cache sets.
-    blocks = {x: (-(-size // WIDTH) * WIDTH + WIDTH, x in local) for x, size in (sizes | local).items()}
-    steps, last_use = list[tuple[Step, bool]](), dict[int, int]()
-    for group in groups:
-        end = len(steps) + len(group.steps) - 1  # all else that a group uses is in use until its last piece
-        for step in group.steps:
-            last_use |= {
-                x.storage: len(steps) if x.storage in local else end for x in step.places if x.storage in sizes
-            }
-            steps.append((step, len(group.steps) > 1))
-    offsets, total = {}, SCRATCH
+    blocks = {x: -(-size // WIDTH) * WIDTH + WIDTH for x, size in sizes.items()}
+    last_use = {x.storage: i for i, step in enumerate(steps) for x in step.places} | dict.fromkeys(pinned, len(steps))
+    offsets, living = dict[int, int](), dict[int, tuple[int, int]]()
+
+    def place(storage: int, offset: int | None = None) -> None:
+        offsets[storage] = start = offset or _lowest_gap(living.values(), blocks[storage])
+        living[storage] = start, start + blocks[storage]
+
     for storage in dict.fromkeys(pinned):
-        offsets[storage], total, last_use[storage] = total, total + blocks[storage][0], -1
-    free, deaths = defaultdict[tuple[int, bool], list[int]](list), defaultdict[int, list[int]](list)
-    for storage, i in last_use.items():
-        deaths[i].append(storage)
-    for i, (step, grouped) in enumerate(steps):
-        for storage in dict.fromkeys(x.storage for x in step.places if x.storage in sizes and x.storage not in offsets):
-            block = blocks[storage]
-            donors = [x for x in deaths[i] if x in offsets and blocks[x] == block and _can_overwrite(step, x)]
-            if donors and grouped == (storage in local) and storage == step.places[0].storage:
-                offsets[storage] = offsets[donors[0]]
-                deaths[i].remove(donors[0])
-            elif free[block]:
-                offsets[storage] = free[block].pop()
-            else:
-                offsets[storage], total = total, total + block[0]
-        for storage in deaths[i]:
-            free[blocks[storage]].append(offsets[storage])
-    return offsets, total
+        place(storage)
+    for i, step in enumerate(steps):
+        used = dict.fromkeys(x.storage for x in step.places if x.storage in sizes)
+        for new in [x for x in used if x not in offsets]:
+            dying = (x for x in used if x in living and last_use[x] == i and blocks[x] == blocks[new])
+            old = next((x for x in dying if _can_overwrite(step, x, new)), None)
+            place(new, None if old is None else living.pop(old)[0])
+        for storage in used:
+            if last_use[storage] == i:
+                living.pop(storage, None)
+    return offsets
 
 
 class Tape:
@@ -75,21 +76,17 @@ class Tape:
         program, results = record(function, example)
         sizes = {storage: _storage_size(x) for storage, x in program.temporaries.items()}
         pinned = [storage_of(x) for x in (*example, *results)]
-        groups = schedule(program.instructions, sizes, pinned, [storage_of(program.one)])
-        offsets, size = _share_memory(groups, sizes, pinned)
+        movable = {storage: size for storage, size in sizes.items() if storage not in pinned}
+        steps = fused(lean_steps(program, movable), movable, storage_of(program.one))
+        offsets = _share_memory(steps, sizes, pinned)
+        size = max((offset + sizes[storage] + WIDTH for storage, offset in offsets.items()), default=SCRATCH)
         memory = th.zeros(size, dtype=th.float32)
-        self._scratch, self._keep_alive = memory.data_ptr() // 4, [memory]
+        self._scratch, self._keep_alive = memory.data_ptr() // 4, list[object]([memory])
         self.outside: list[Tensor] = []
         found = {storage_of(x.tensor): x.tensor for step in program.instructions for x in step.operands}
         addresses = {storage: self._hold(x) for storage, x in found.items() if storage not in sizes}
         addresses |= {storage: self._scratch + offset for storage, offset in offsets.items()}
-        rows = []
-        for group in groups:
-            rows += [[machine.GROUP, len(group.steps), group.pieces]] * (len(group.steps) > 1)
-            for code, lengths, places, _ in (*group.steps, *group.rest):
-                rows.append(
-                    [code, *lengths, *(n for x in places for n in (addresses[x.storage] + x.offset, *x.strides))]
-                )
+        rows = [self._row(step, addresses) for step in steps]
         self._rows = np.array([row + [0] * (machine.ROW_LENGTH - len(row)) for row in rows], np.int64)
         self._rows = self._rows.reshape(-1, machine.ROW_LENGTH)
 
@@ -97,6 +94,17 @@ class Tape:
             return memory.as_strided(x.shape, x.stride(), offsets[storage_of(x)] + x.storage_offset()).numpy()
 
         self._inputs, self._results = [view(x) for x in example], [view(x) for x in results]
+
+    def _row(self, step: Step, addresses: dict[int, int]) -> list[int]:
+        if step.loop is None:
+            return [
+                step.code,
+                *step.sizes,
+                *(n for x in step.places for n in (addresses[x.storage] + x.offset, *x.strides)),
+            ]
+        table = np.array([addresses[x.storage] + x.offset for x in step.places], np.int64)
+        self._keep_alive.append(table)
+        return [step.code, loops.compiled(step.loop), *step.sizes, table.ctypes.data]
 
     def _hold(self, tensor: Tensor) -> int:
         whole = th.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())  # no autograd graph hangs on this
