@@ -1,14 +1,16 @@
 """An update behind feature extractors. They and the optimisers run on torch, and all between them on a tape."""
 
+import functools
 from collections.abc import Sequence
 
 import torch as th
+from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from sb3_neuroflow import acceleration
 from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.learning.update import Step, Update
-from sb3_neuroflow.networks.inputs import see
+from sb3_neuroflow.networks.inputs import Extract, see
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
 from sb3_neuroflow.networks.scan import Scan
 from sb3_neuroflow.replay.windows import Windows
@@ -20,10 +22,17 @@ def _extractors(policy: MlpLiquidPolicy) -> list[nn.Module]:
     return [extractor for extractor in dict.fromkeys(owned) if extractor is not None]
 
 
+def _at_its_quickest(extractor: nn.Module) -> Extract:
+    """Convolutions are quicker with channels last. Only SB3's own network is known not to mind that layout."""
+    if type(extractor) is not NatureCNN:
+        return extractor
+    return lambda pictures: extractor(th.empty_like(pictures, memory_format=th.channels_last).copy_(pictures))
+
+
 class CoreGradients(Update):
     """The rule on features that have been extracted. It moves no weights."""
 
-    @property
+    @functools.cached_property
     def parameters(self) -> list[Tensor]:
         extracting = {id(x) for extractor in _extractors(self.policy) for x in extractor.parameters()}
         return [x for x in super().parameters if id(x) not in extracting]
@@ -70,7 +79,7 @@ class ExtractingUpdate:
 
         def of(rows: slice) -> Tensor:
             parts = {key: x[rows].flatten(0, 1) for key, x in windows.observations.items()}
-            return see(normalizer, normalizer.statistics, extractor, parts).features
+            return see(normalizer, normalizer.statistics, _at_its_quickest(extractor), parts).features
 
         with th.enable_grad():
             trained = of(slice(cut))

@@ -1,17 +1,18 @@
 """What a network reads at each step."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 import torch as th
-from torch import nn
 
 from sb3_neuroflow.arrays import Array, ops
 from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import WHOLE
+
+Extract = Callable[[Any], Any]  # a feature extractor
 
 
 class Sight(Enum):
@@ -39,7 +40,7 @@ class Seen(Generic[Array]):
 def see(
     normalizer: Normalizer,
     statistics: Mapping[str, Array],
-    extractor: nn.Module | None,
+    extractor: Extract | None,
     parts: Mapping[str, Array],
     raw: bool = True,
 ) -> Seen[Array]:
@@ -93,7 +94,7 @@ def next_features(normalizer: Normalizer, inputs: Array) -> list[Array]:
     return pieces
 
 
-def _extract(normalizer: Normalizer, extractor: nn.Module, prepared: dict[str, Array]) -> Array:
+def _extract(normalizer: Normalizer, extractor: Extract, prepared: dict[str, Array]) -> Array:
     """An extractor gets what SB3 would give it: tensors in the space's shapes, with categories one-hot."""
     layout, shaped = normalizer.layout, {}
     for key, x in prepared.items():
