@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from llvmlite import binding, ir
 from numba import types
+from numba.core.registry import cpu_target
 
 from sb3_neuroflow._accel import simd
 from sb3_neuroflow._accel.elementwise import FUNCTIONS, SUM
@@ -105,12 +106,14 @@ def _emit_axes(ll: ir.IRBuilder, loop: Loop, at: Values, counts: Sequence[ir.Val
     return []
 
 
-@functools.cache
-def _engine() -> binding.ExecutionEngine:
-    """It only chooses instructions. LLVM's optimiser would take several times as long, and find little."""
-    cpu, features = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+def _make_engine() -> binding.ExecutionEngine:
+    """For the CPU that Numba compiles for. LLVM's optimiser is left out: it would take long, and find little."""
+    _, cpu, features = cpu_target.target_context.codegen().magic_tuple()
     target = binding.Target.from_default_triple().create_target_machine(cpu, features, opt=1, jit=True)
     return binding.create_mcjit_compiler(binding.parse_assembly(""), target)
+
+
+_ENGINE = _make_engine()
 
 
 @functools.cache
@@ -123,9 +126,9 @@ def compiled(loop: Loop) -> int:
     at = [pointer_to(ll, ll.load(ll.gep(table, [_INTEGER(slot)])), FLOAT) for slot in range(len(loop.strides))]
     _emit_axes(ll, loop, at, [count, *map(_INTEGER, loop.sizes[:-1])])
     ll.ret_void()
-    _engine().add_module(binding.parse_assembly(str(module)))
-    _engine().finalize_object()
-    return _engine().get_function_address(function.name)
+    _ENGINE.add_module(binding.parse_assembly(str(module)))
+    _ENGINE.finalize_object()
+    return _ENGINE.get_function_address(function.name)
 
 
 def _emit_call(ll: ir.IRBuilder, address: ir.Value, count: ir.Value, table: ir.Value) -> ir.Value:
