@@ -1,5 +1,6 @@
 """The part of ``NeuroFlow`` that acts in an env: SB3's loop of collecting steps and training on them."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -164,7 +165,9 @@ class OnlineAlgorithm(OfflineAlgorithm):
             raise
         settings = self._current()[0]
         stored = buffer.collected - collected  # idle agents' rows do not count
-        updates = settings.gradient_steps if settings.gradient_steps >= 0 else stored
+        # A team's rows of one step tell much the same, so an update for each would only cost time.
+        env_steps = math.ceil(stored / len(collector.policy.labels.get("agents", [None])))
+        updates = settings.gradient_steps if settings.gradient_steps >= 0 else env_steps
         if updates > 0 and stored and self.replay_buffer.collected > settings.learning_starts:
             self.train(gradient_steps=updates, batch_size=settings.batch_size)
         return True

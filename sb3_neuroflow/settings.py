@@ -204,7 +204,7 @@ class Settings:
     train_freq: int | tuple[int, str] | TrainFreq = _argument(1, _train_freq)
     """Vector steps, or episodes, between rounds of updates."""
     gradient_steps: int = _argument(-1, _count(-1))
-    """Updates in a round; -1 means one for each transition collected."""
+    """Updates in a round; -1 means one for each transition collected, or for each step of a whole team."""
     action_noise: ActionNoise | None = _argument(None, _unless(None, _noise))
     """Added to Box actions while collecting."""
     burst_probability: float | None = _argument(None, _unless(None, _share))

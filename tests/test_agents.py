@@ -66,7 +66,8 @@ class Shifts(ParallelEnv):
 def test_idle_rows_enter_neither_the_buffer_nor_the_statistics(boxes):
     model = small(MultiAgentVecEnv([lambda: Shifts(boxes)] * 2), cost_limit=9).learn(6 * 5 * 4)
     buffer = model.replay_buffer
-    assert (buffer.sequences.count, model._episode_num, model._n_updates) == (8 * 9, 24, 8 * 9 - 18)
+    assert (buffer.sequences.count, model._episode_num) == (8 * 9, 24)
+    assert model._n_updates == 3 * (2 + 2 + 1 + 2 + 2)  # a third of 4, 4, 2, 4 and 4 rows, after the first episode
     assert {(x["r"], x["l"]) for x in model.ep_info_buffer} == {(5, 5), (4, 2), (6, 2)}
     assert set(model.cost_multiplier.recent_costs) == {2, 5}
     windows, _ = buffer.windows(np.arange(72), 2)
