@@ -4,11 +4,12 @@ import importlib
 import json
 import re
 from functools import partial
-from math import inf
 from pathlib import Path
 from statistics import median
 
-from benchmarks import runs, suites
+from benchmarks import curves, runs, suites
+from benchmarks.race import standings
+from benchmarks.tables import name_of, table
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -19,14 +20,6 @@ def _number(value):
 
 def _each(results, key="return"):
     return ", ".join(_number(result[key]) for result in results)
-
-
-def _name(env):
-    return env.removeprefix("popgym-")
-
-
-def _table(header, rows):
-    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
 def _against(results, goal):
@@ -40,44 +33,20 @@ def _against(results, goal):
 
 def _scores(suite, label, tasks):
     rows = [
-        [_name(env), *_against(runs.select(suite, label, env), task.goal), task.published]
+        [name_of(env), *_against(runs.select(suite, label, env), task.goal), task.published]
         for env, task in tasks.items()
     ]
     columns = 6 + any(task.published for task in tasks.values())
     header = ["Task", "Steps", "Goal", "Median", "Met", "Each seed", "Published"]
-    return _table(header[:columns], [row[:columns] for row in rows])
+    return table(header[:columns], [row[:columns] for row in rows])
 
 
 def cells():
     rows = [
-        [_name(env), *(_each(runs.select("memory", label, env)) or "not run" for label in suites.CELLS)]
+        [name_of(env), *(_each(runs.select("memory", label, env)) or "not run" for label in suites.CELLS)]
         for env in suites.MEMORY
     ]
-    return _table(["Task", *suites.CELLS.values()], [row for row in rows if row[2:] != ["not run"] * 2])
-
-
-def racers(env):
-    """Each label's results on one env."""
-    labels = dict.fromkeys(run.label for run in suites.zoo() if run.env == env)
-    found = {label: runs.select("zoo", label, env) for label in labels}
-    found["NeuroFlow, defaults"] = runs.select("core", "defaults", env)
-    return {label: results for label, results in found.items() if results and results[0]["curve"]}
-
-
-def race():
-    rows = []
-    for env, (goal, _) in suites.RACE.items():
-        times = {}
-        for label, results in racers(env).items():
-            held = [runs.seconds_until_held(result["curve"], goal) for result in results]
-            each = [f"{s:.1f}" if s else f"not in {r['seconds']:.0f}" for s, r in zip(held, results, strict=True)]
-            times[label] = median(s or inf for s in held), each
-        rival = min((seconds for label, (seconds, _) in times.items() if "NeuroFlow" not in label), default=inf)
-        for label, (seconds, each) in times.items():
-            sooner = f"**{rival / seconds:.1f}x**" if "NeuroFlow" in label and max(rival, seconds) < inf else ""
-            middle = f"{seconds:.1f}" if seconds < inf else "never"
-            rows.append([f"{_name(env)} ({goal})", label, middle, sooner, ", ".join(each)])
-    return _table(["Task (return)", "Algorithm", "Median seconds", "Sooner than the best rival", "Each seed"], rows)
+    return table(["Task", *suites.CELLS.values()], [row for row in rows if row[2:] != ["not run"] * 2])
 
 
 def features():
@@ -87,7 +56,7 @@ def features():
             steps, _, middle, _, each = _against(results, 0)
             costs = [_each(results, key) if key in results[0] else "" for key in ("cost", "sampled_cost")]
             rows.append([env, label, steps, middle, each, *costs])
-    return _table(["Task", "Setting", "Steps", "Median", "Each seed", "Cost", "Cost, sampling"], rows)
+    return table(["Task", "Setting", "Steps", "Median", "Each seed", "Cost", "Cost, sampling"], rows)
 
 
 def ensembles():
@@ -96,21 +65,21 @@ def ensembles():
         members = result["members"]
         scores = map(_number, (result["ensemble"], median(members), max(members)))
         rows.append([result["env"], result["noise"] or "none", *scores, ", ".join(map(_number, members))])
-    return _table(["Task", "Noise", "Ensemble", "Median member", "Best member", "Each member"], rows)
+    return table(["Task", "Noise", "Ensemble", "Median member", "Best member", "Each member"], rows)
 
 
 def ablations():
     rows = [
         [x, *(_each(runs.select("ablations", x, env)) or "not run" for env in suites.ABLATED)] for x in suites.ABLATIONS
     ]
-    return _table(["Setting", *(f"{env}, {steps // 1000}k" for env, steps in suites.ABLATED.items())], rows)
+    return table(["Setting", *(f"{env}, {steps // 1000}k" for env, steps in suites.ABLATED.items())], rows)
 
 
 def _by_key(suite, goal):
     """A row for each task and label."""
     keys = sorted(dict.fromkeys(key[:2] for key in suites.calls(suite)), key=lambda key: key[1])
     rows = [[env, label, *_against(runs.select(suite, label, env), goal)] for label, env in keys]
-    return _table(["Task", "Setting", "Steps", "Goal", "Median", "Met", "Each seed"], rows)
+    return table(["Task", "Setting", "Steps", "Goal", "Median", "Met", "Each seed"], rows)
 
 
 def critic_view():
@@ -122,7 +91,7 @@ def critic_view():
             for r in results
         ]
         rows.append([label, ", ".join(reached) or "not run", _each(results)])
-    return _table(["Setting", "Steps until a return of 1500", "Final return"], rows)
+    return table(["Setting", "Steps until a return of 1500", "Final return"], rows)
 
 
 def sac_entries():
@@ -153,13 +122,13 @@ def plant():
         middle = median(result[key] for result in results)
         met = "" if most is None else "yes" if middle <= most else "**no**"
         rows.append([name, most or "", f"**{middle:.2f}**", met, _each(results, key)])
-    return _table(["Measure", "At most", "Median", "Met", "Each seed"], rows)
+    return table(["Measure", "At most", "Median", "Met", "Each seed"], rows)
 
 
 def offline():
     envs, keys = dict.fromkeys(x["env"] for x in runs.load("offline")), ("sampled", "logged", "ours", "peer", "seconds")
     rows = [[env, *(_each(runs.select("offline", "", env), key) for key in keys)] for env in envs]
-    return _table(["Task", "The log", "Its policy, deterministic", "NeuroFlow", "d3rlpy", "Seconds"], rows)
+    return table(["Task", "The log", "Its policy, deterministic", "NeuroFlow", "d3rlpy", "Seconds"], rows)
 
 
 def _ratio(row):
@@ -174,12 +143,13 @@ def speed():
     for row in (row for section in json.loads((runs.RESULTS / "speed.json").read_text()).values() for row in section):
         peer = [row["peer"], f"{_number(row['theirs'])} {row['unit']}", _ratio(row)] if "peer" in row else [""] * 3
         rows.append([row["measure"], f"{_number(row['ours'])} {row['unit']}", *peer])
-    return _table(["Measure", "NeuroFlow", "Beside", "Its figure", "Its time / ours"], rows)
+    return table(["Measure", "NeuroFlow", "Beside", "Its figure", "Its time / ours"], rows)
 
 
 TABLES = {name: {name: partial(_scores, name, "defaults", tasks)} for name, tasks in suites.ON_DEFAULTS.items()}
-TABLES["core"]["race"], TABLES["memory"]["cells"] = race, cells
-TABLES["zoo"] = {"zoo": partial(_scores, "zoo", "NeuroFlow", suites.ZOO), "race": race}
+TABLES["memory"]["cells"] = cells
+TABLES["zoo"] = {"zoo": partial(_scores, "zoo", "NeuroFlow", suites.ZOO)}
+TABLES["race"] = {make.__name__: make for make in (standings.race, standings.headline, standings.start_up)}
 TABLES |= {
     make.__name__: {make.__name__: make}
     for make in (features, ensembles, speed, ablations, critic_view, sac_entries, plant, offline)
@@ -189,18 +159,16 @@ TABLES |= {name: {name: partial(_by_key, name, goal)} for name, goal in (("goals
 
 def publish(suite):
     """Print a suite's tables, and write them and its pictures into the docs."""
-    from benchmarks import curves
-
     for name, make in TABLES[suite].items():
-        table = make()
-        print(table, end="\n\n")
+        made = make()
+        print(made, end="\n\n")
         slot = re.compile(f"(?s)(<!-- {name} -->\n).*?(<!-- end -->)")
-        for page in DOCS.glob("*.md"):
+        for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
             if slot.search(text := page.read_text()):
-                page.write_text(slot.sub(lambda match, table=table: f"{match[1]}\n{table}\n\n{match[2]}", text))
+                page.write_text(slot.sub(lambda match, made=made: f"{match[1]}\n{made}\n\n{match[2]}", text))
     if suite in curves.DRAWN:
         curves.learning_curves().savefig(DOCS / "images" / "learning_curves.png", dpi=100)
     if suite == "plant":
         importlib.import_module("benchmarks.plant").picture().savefig(DOCS / "images" / "plant.png", dpi=100)
-    if "race" in TABLES[suite]:
-        curves.race({env: racers(env) for env in suites.MEMORY_TASKS}).savefig(DOCS / "images" / "race.png", dpi=100)
+    if suite == "race":
+        standings.picture().savefig(DOCS / "images" / "race.png", dpi=100)

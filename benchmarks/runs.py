@@ -17,7 +17,6 @@ from unittest import mock
 RESULTS = Path(__file__).parent / "results"
 MODELS = Path(__file__).parents[1] / "runs"  # final checkpoints, which git ignores
 EVALUATION_SEED = 1_000_000
-HOLD = 3  # evaluations in a row
 
 Key = tuple[str, str, int]  # a run's label, env and seed
 Call = tuple[Any, ...]  # a function that returns the run's result, and its arguments
@@ -25,18 +24,15 @@ Call = tuple[Any, ...]  # a function that returns the run's result, and its argu
 
 @dataclass(frozen=True)
 class Run:
-    """:param settings: a zoo entry; None means the one that ships for ``algo``"""
+    """:param settings: a zoo entry; None means the one that ships"""
 
     label: str
     env: str
     seed: int
-    algo: str = "neuroflow"
     settings: dict[str, Any] | None = None
     episodes: int = 100  # for the final score
     curve_every: int = 0  # steps
     curve_episodes: int = 10
-    stop_at: float | None = None  # stop once this return has held
-    max_seconds: float = float("inf")
     patches: tuple[tuple[str, object], ...] = ()  # constants of the package to replace, for an ablation
 
     @property
@@ -46,14 +42,6 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return MODELS / self.label.replace(" ", "_") / self.env / f"seed_{self.seed}.zip"
-
-
-def seconds_until_held(curve: list[list[float]], target: float) -> float | None:
-    """Training seconds at the first of ``HOLD`` evaluations in a row that reach the target."""
-    for i in range(len(curve) - HOLD + 1):
-        if all(point[2] >= target for point in curve[i : i + HOLD]):
-            return curve[i][1]
-    return None
 
 
 def _train(run: Run, folder: str) -> dict[str, Any]:
@@ -72,7 +60,7 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
         Path(config).write_text(yaml.dump({run.env: run.settings}))
     started, curve, not_training = time.perf_counter(), [], 0.0
     options = dict(eval_freq=0, seed=run.seed, verbose=0, device="cpu", config=config)
-    manager = ExperimentManager(argparse.Namespace(), run.algo, run.env, folder, **options)
+    manager = ExperimentManager(argparse.Namespace(), zoo.ALGO, run.env, folder, **options)
     model, _ = manager.setup_experiment()
 
     def evaluate(env, episodes, deterministic=True):
@@ -89,7 +77,6 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
             paused, at = time.perf_counter(), seconds()
             curve.append([model.num_timesteps, round(at, 2), round(evaluate(curve_env, run.curve_episodes).mean, 3)])
             not_training += time.perf_counter() - paused
-            return at < run.max_seconds and (run.stop_at is None or seconds_until_held(curve, run.stop_at) is None)
         return True
 
     before = time.perf_counter()
@@ -103,8 +90,7 @@ def _train(run: Run, folder: str) -> dict[str, Any]:
     if final.costs is not None:
         sampled = evaluate(env, run.episodes, deterministic=False)
         result |= dict(cost=round(fmean(final.costs), 3), sampled_cost=round(fmean(sampled.costs), 3))
-    if run.algo == zoo.ALGO:
-        model.save(run.checkpoint)
+    model.save(run.checkpoint)
     return result
 
 

@@ -11,7 +11,6 @@ import yaml
 from benchmarks.runs import Run, train
 
 FIVE, THREE = range(5), range(3)
-REPEAT_FIRST = "popgym-RepeatFirstEasy-v0"
 
 
 class Task(NamedTuple):
@@ -31,7 +30,7 @@ CORE = {
     "PendulumNoVel-v1": Task(-220, 10_000),
     "CartPole-v1": Task(475, 15_000),
     "CartPoleNoVel-v1": Task(475, 15_000),
-    REPEAT_FIRST: Task(0.9, 10_000),
+    "popgym-RepeatFirstEasy-v0": Task(0.9, 10_000),
     "popgym-RepeatPreviousEasy-v0": Task(0.9, 15_000),
     "PendulumNoVelLargeObservations-v0": Task(-220, 10_000),
     "PendulumNoVelLargeRewards-v0": Task(-22_000, 10_000),
@@ -79,18 +78,13 @@ ZOO = {
     "PendulumNoVel-v1": Task(-200, 8_000, "RecurrentPPO -218 at 100k", seeds=FIVE),
     "MountainCarContinuousNoVel-v0": Task(90, 36_000, "RecurrentPPO 91.5 at 300k"),
 }
-# env -> (the return that counts as solved in the race against the clock, steps between evaluations)
-RACE = {
-    "PendulumNoVel-v1": (-250, 500),
-    "CartPoleNoVel-v1": (475, 1000),
-    REPEAT_FIRST: (0.9, 1000),
-    "Pendulum-v1": (-200, 250),
-    "CartPole-v1": (475, 500),
-}
-MEMORY_TASKS = list(RACE)[:3]
 ENSEMBLE_TASKS = ["PendulumNoVel-v1", "CartPoleNoVel-v1"]
 CELLS = {"defaults": "liquid", "CfC": "cfc", "GRU": "gru"}  # label -> cell
-ABLATED = {"walker-run-v0": 20_000, "LunarLanderContinuousNoVel-v3": 25_000}  # env -> steps
+ABLATED = {
+    "walker-run-v0": 20_000,
+    "quadruped-walk-v0": 20_000,
+    "LunarLanderContinuousNoVel-v3": 25_000,
+}  # env -> steps
 # label -> (constants of the package, arguments)
 ABLATIONS = {
     "the defaults": ({}, {}),
@@ -109,48 +103,23 @@ def defaults(steps, **changes):
     return dict(policy="MlpLiquidPolicy", n_timesteps=steps) | changes
 
 
-def _runs(label, tasks, settings, race=False):
+def _runs(label, tasks, settings):
     """Seed by seed, so that a suite that is cut short has still seen each task."""
     for seed in range(10):
         for env, task in tasks.items():
             curve = dict(curve_every=task.steps // 10, curve_episodes=max(min(task.episodes // 5, 20), 2))
-            curve = dict(curve_every=RACE[env][1]) if race and env in RACE else curve
             if seed in task.seeds:
                 yield Run(label, env, seed, settings=settings(task.steps), episodes=task.episodes, **curve)
 
 
 def on_defaults(suite):
-    yield from _runs("defaults", ON_DEFAULTS[suite], defaults, race=suite == "core")
+    yield from _runs("defaults", ON_DEFAULTS[suite], defaults)
     for label, cell in list(CELLS.items())[1:] if suite == "memory" else ():
         yield from _runs(label, MEMORY, partial(defaults, policy_kwargs=dict(cell=cell)))
 
 
 def zoo():
-    yield from _runs("NeuroFlow", ZOO, lambda steps: None, race=True)
-    yield from rivals()
-
-
-def _zoo_entry(algo, env):
-    return yaml.safe_load((files("rl_zoo3") / "hyperparams" / f"{algo}.yml").read_text())[env]
-
-
-def rivals():
-    """Each stops once its score has held, or at its time limit. Where the zoo has no entry, a sibling env's serves."""
-    stacked, one_hot = dict(frame_stack=4), dict(env_wrapper="gymnasium.wrappers.FlattenObservation")
-    for label, algo, env, settings, every, limit in [
-        ("RecurrentPPO", "ppo_lstm", "PendulumNoVel-v1", _zoo_entry("ppo_lstm", "PendulumNoVel-v1"), 4096, 150),
-        ("RecurrentPPO", "ppo_lstm", "CartPoleNoVel-v1", _zoo_entry("ppo_lstm", "CartPoleNoVel-v1"), 1024, 150),
-        ("RecurrentPPO", "ppo_lstm", REPEAT_FIRST, _zoo_entry("ppo_lstm", "CartPoleNoVel-v1") | one_hot, 1024, 60),
-        ("SAC, 4 frames", "sac", "PendulumNoVel-v1", _zoo_entry("sac", "Pendulum-v1") | stacked, 250, 150),
-        ("DQN, 4 frames", "dqn", "CartPoleNoVel-v1", _zoo_entry("dqn", "CartPole-v1") | stacked, 1024, 150),
-        ("DQN, 4 frames", "dqn", REPEAT_FIRST, _zoo_entry("dqn", "CartPole-v1") | stacked | one_hot, 1024, 60),
-        ("SAC", "sac", "Pendulum-v1", _zoo_entry("sac", "Pendulum-v1"), 250, 150),
-        ("DQN", "dqn", "CartPole-v1", _zoo_entry("dqn", "CartPole-v1"), 512, 150),
-    ]:
-        options = dict(curve_every=every, stop_at=RACE[env][0], max_seconds=limit, episodes=20)
-        yield from (
-            Run(label, env, seed, algo, settings, **options) for seed in (THREE if env == REPEAT_FIRST else FIVE)
-        )
+    return _runs("NeuroFlow", ZOO, lambda steps: None)
 
 
 def features():

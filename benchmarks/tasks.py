@@ -7,7 +7,6 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import PendulumEnv
-from sb3_contrib.common.wrappers import ActionMasker
 
 from benchmarks.runs import EVALUATION_SEED
 
@@ -125,6 +124,8 @@ def _taxi_mask(env):
 
 
 def masked_taxi():
+    from sb3_contrib.common.wrappers import ActionMasker  # the race needs this module without torch
+
     return ActionMasker(_RefuseIllegal(gym.make("Taxi-v4")), _taxi_mask)
 
 
