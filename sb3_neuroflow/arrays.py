@@ -4,6 +4,7 @@ Training, GPUs and export use torch. Acting on the CPU uses NumPy views of the s
 because a step is so small that its cost is the overhead per call, and NumPy's is lower.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -142,6 +143,12 @@ def ops(x: Array) -> Ops[Array]:
 
 def to_numpy(x: np.ndarray | Tensor) -> np.ndarray:
     return x if isinstance(x, np.ndarray) else x.numpy(force=True)
+
+
+def device_of(module: object) -> th.device | None:
+    """None if it holds no tensors, and so runs wherever its input is."""
+    tensors = itertools.chain(module.parameters(), module.buffers()) if isinstance(module, th.nn.Module) else ()
+    return next((x.device for x in tensors), None)
 
 
 def to_tensor(array: np.ndarray, device: th.device) -> Tensor:

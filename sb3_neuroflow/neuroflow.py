@@ -20,6 +20,7 @@ from sb3_neuroflow.acting.controller import Controller
 from sb3_neuroflow.envs.wrappers import with_flat_observations
 from sb3_neuroflow.learning.learner import Learner, Run
 from sb3_neuroflow.learning.multiplier import Multiplier
+from sb3_neuroflow.networks.placement import place
 from sb3_neuroflow.networks.policy import CnnLiquidPolicy, MlpLiquidPolicy, MultiInputLiquidPolicy, Traits
 from sb3_neuroflow.online import OnlineAlgorithm
 from sb3_neuroflow.replay import HindsightBuffer, SequenceReplayBuffer
@@ -189,8 +190,9 @@ class NeuroFlow(OnlineAlgorithm):
         if (agents := attribute(self.env, "agent_spaces")) is not None:
             policy.labels["agents"] = {str(name): pair for name, pair in agents.items()}
             policy.labels["agent_choices"] = attribute(self.env, "agent_choices")
-        self.policy = policy.place(self._requested_device)
-        if policy.device.type != self.device.type:
+        place(policy, self._requested_device)
+        self.policy = policy
+        if policy.extractor_device.type != self.device.type:
             self.device = policy.device
             if self.verbose:
                 print("Using cpu device instead: for networks this small it is quicker")

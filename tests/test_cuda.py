@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from benchmarks.tasks import Errand, Recall
 from sb3_neuroflow import Ensemble, NeuroFlow
@@ -9,6 +10,15 @@ from sb3_neuroflow.evaluation import evaluate_policy
 from tests.helpers import IMAGE, LOPSIDED, VECTOR, Noise, observations, small, stir
 
 pytestmark = pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
+
+
+class Cheap(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layer = th.nn.Linear(space.shape[0], 8)
+
+    def forward(self, observations):
+        return self.layer(observations)
 
 
 @pytest.mark.parametrize(
@@ -40,12 +50,32 @@ def test_models_and_ensembles_move_between_devices(space, policy):
         assert loaded.learn(3)._n_updates == 8
 
 
-@pytest.mark.parametrize(("space", "policy", "device"), [(VECTOR, "MlpPolicy", "cpu"), (IMAGE, "CnnPolicy", "cuda")])
-def test_auto_takes_the_gpu_only_for_a_feature_extractor(space, policy, device):
-    model = small(Noise(space), policy, device="auto").learn(25)
+@pytest.mark.parametrize(
+    ("space", "policy", "extractor", "device"),
+    [(VECTOR, "MlpPolicy", None, "cpu"), (VECTOR, "MlpPolicy", Cheap, "cpu"), (IMAGE, "CnnPolicy", None, "cuda")],
+)
+def test_auto_takes_the_gpu_only_for_a_costly_feature_extractor(space, policy, extractor, device):
+    options = dict(policy_kwargs=dict(features_extractor_class=extractor), compile=True)
+    model = small(Noise(space), policy, device="auto", **options).learn(25)
     model.save("model")
     loaded = NeuroFlow.load("model", Noise(space)).learn(25)
-    assert {model.device.type, loaded.device.type, loaded.actor.flat.device.type} == {device}
+    assert {model.device.type, loaded.device.type, loaded.policy.extractor_device.type} == {device}
+    assert loaded.actor.flat.is_cpu
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_updates_with_the_extractor_alone_on_the_gpu_agree_with_the_cpu(shared):
+    space = spaces.Dict(picture=IMAGE, readings=VECTOR, secret=VECTOR)
+    options = dict(critic_only=["secret"], max_grad_norm=0.01, learning_rate=1e-4)
+    with th.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        cpu, split = (
+            small(Noise(space), device=x, policy_kwargs=dict(share_features_extractor=shared), **options).learn(26)
+            for x in ("cpu", "auto")
+        )
+    assert split.policy.extractor_device.type == "cuda"
+    ours, theirs = split.policy.parameters_to_vector(), cpu.policy.parameters_to_vector()
+    start = small(Noise(space), policy_kwargs=dict(share_features_extractor=shared), **options).policy
+    assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs - start.parameters_to_vector())
 
 
 def test_an_ensembles_state_survives_a_move():
@@ -55,7 +85,8 @@ def test_an_ensembles_state_survives_a_move():
     np.testing.assert_allclose(ensemble.to("cuda").consult(obs, state).action, expected, atol=1e-4)
 
 
-def test_recall_from_images_is_learned():
+@pytest.mark.parametrize("device", ["auto", "cuda"])
+def test_recall_from_images_is_learned(device):
     env = Recall(delay=2, form="image")
-    model = NeuroFlow("CnnPolicy", env, seed=0, device="cuda", learning_starts=300, sequence_length=4).learn(1300)
+    model = NeuroFlow("CnnPolicy", env, seed=0, device=device, learning_starts=300, sequence_length=4).learn(1300)
     assert evaluate_policy(model, env, 30, warn=False)[0] == 1

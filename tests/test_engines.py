@@ -18,6 +18,7 @@ from sb3_neuroflow._accel import lowering
 from sb3_neuroflow.learning import extraction, rule
 from sb3_neuroflow.learning.optimizer import OptimizerStep
 from sb3_neuroflow.learning.update import Step
+from sb3_neuroflow.networks.placement import extraction_flops
 from sb3_neuroflow.networks.scan import torch_scan
 from tests.helpers import IMAGE, LOPSIDED, VECTOR, Noise, assert_equals_plain_torch, on_tape, run_in, small, trained
 
@@ -149,6 +150,12 @@ def test_behind_an_extractor_the_liquid_networks_stay_on_the_tape(shared):
         before, after = (next(getattr(x, name).features_extractor.parameters()) for x in (untrained, model))
         assert (after - before).abs().max() > 2e-4  # more than weight decay does
     th.testing.assert_close(model.critic.flat, trained(make, options, compile=False).critic.flat, atol=2e-4, rtol=0)
+
+
+def test_the_work_that_decides_on_a_gpu_is_that_of_one_picture():
+    # NatureCNN on 36 x 36 x 1, as (outputs, inputs of each): three convolutions and a linear layer.
+    layers = (8 * 8 * 32, 8 * 8), (3 * 3 * 64, 4 * 4 * 32), (64, 3 * 3 * 64), (512, 64)
+    assert extraction_flops(small(Noise(IMAGE), "CnnPolicy").policy) == sum(2 * a * b for a, b in layers)
 
 
 def test_an_extractor_gets_the_gradient_that_one_pass_of_autograd_gives():

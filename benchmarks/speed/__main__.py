@@ -26,7 +26,7 @@ SECTIONS = {
         *(acting.predict, acting.ensemble, acting.c_export),
         *(processes.logs, processes.start_up, processes.threads, processes.workers),
     )
-}
+} | ({"gpu": training.gpu} if th.cuda.is_available() else {})
 
 
 def main():

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
@@ -127,6 +128,33 @@ def pictures():
         times = seconds_per_call({name: stepper(model, 3) for name, model in models.items()}, 5, steps=3)
         measure = f"learn() per step, {pixels} x {pixels} x {colours} pictures"
         yield versus(measure, times["ours"], "SB3 DQN, batch 128", times["DQN"])
+
+
+def gpu():
+    """Each place for the networks beside the one that "auto" chooses. It needs a GPU."""
+    options = dict(learning_starts=200, buffer_size=2000, batch_size=128, train_freq=1)
+    tasks = {f"{n} x {n} x {c} pictures": (partial(Catch, n, c), "CnnPolicy", {}) for n, c in ((36, 1), (84, 3))}
+    for width in (128, 512):
+        layers = dict(features_extractor_class=_Layers, features_extractor_kwargs=dict(width=width))
+        tasks[f"an extractor of 2 x {width} units"] = lambda: ENV, "MlpPolicy", layers
+    for task, (make, policy, kwargs) in tasks.items():
+        models = {
+            f"device='{device}'": ours(make(), policy, device=device, policy_kwargs=kwargs, **options)
+            for device in ("auto", "cpu", "cuda")
+        }
+        models |= {} if kwargs else {"SB3 DQN on the GPU": sac(make(), policy, DQN, device="cuda", **options)}
+        times = seconds_per_call({name: stepper(model, 10) for name, model in models.items()}, steps=10)
+        auto = times.pop("device='auto'")
+        yield from (versus(f"learn() per step beside a GPU, {task}", auto, *peer) for peer in times.items())
+
+
+class _Layers(BaseFeaturesExtractor):
+    def __init__(self, space, width):
+        super().__init__(space, width)
+        self.layers = th.nn.Sequential(*create_mlp(space.shape[0], 0, [width, width]))
+
+    def forward(self, observations):
+        return self.layers(observations)
 
 
 def agents_and_goals():

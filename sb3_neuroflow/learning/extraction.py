@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import NatureCNN
 from torch import Tensor, nn
 
 from sb3_neuroflow import acceleration
-from sb3_neuroflow.arrays import to_numpy, to_tensor
+from sb3_neuroflow.arrays import device_of, to_numpy, to_tensor
 from sb3_neuroflow.learning.update import Step, Update
 from sb3_neuroflow.networks.inputs import Extract, see
 from sb3_neuroflow.networks.policy import MlpLiquidPolicy
@@ -75,11 +75,13 @@ class ExtractingUpdate:
 
     def _features(self, extractor: nn.Module, windows: Windows[Tensor]) -> tuple[Tensor, Tensor]:
         """Of the rows that take a loss or lead up to one, and of those after them, which need no gradient."""
-        normalizer, cut = self._core.policy.normalizer, self._core.span.burn_in + self._core.span.steps
+        policy, cut = self._core.policy, self._core.span.burn_in + self._core.span.steps
+        device = device_of(extractor)  # pictures go there as bytes, which are a quarter of the floats that they become
+        statistics = {name: x.to(device) for name, x in policy.normalizer.statistics.items()}
 
         def of(rows: slice) -> Tensor:
-            parts = {key: x[rows].flatten(0, 1) for key, x in windows.observations.items()}
-            return see(normalizer, normalizer.statistics, _at_its_quickest(extractor), parts).features
+            parts = {key: windows.observations[key][rows].flatten(0, 1).to(device) for key in policy.layout.parts}
+            return see(policy.normalizer, statistics, _at_its_quickest(extractor), parts).features
 
         with th.enable_grad():
             trained = of(slice(cut))
@@ -96,7 +98,7 @@ class ExtractingUpdate:
             parameter.grad = None
         for (trained, _), gradient in zip(features, results, strict=False):
             if trained.requires_grad:
-                trained.backward(gradient[: len(trained)])
+                trained.backward(gradient[: len(trained)].to(trained.device))
         for parameter, gradient in zip(core.parameters, results, strict=False):
             parameter.grad = gradient
         return core.descend(step, list(results))

@@ -14,8 +14,8 @@ N_NUMBERS = 6  # that `OptimizerStep.begin` returns
 
 
 def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
-    norms = [th.linalg.vector_norm(gradient) for gradient in gradients]
-    return norms[0] if len(norms) == 1 else th.linalg.vector_norm(th.stack(norms))
+    """On the device of the first."""
+    return th.linalg.vector_norm(gradients[0]) if len(gradients) == 1 else nn.utils.get_total_norm(gradients)
 
 
 def clipped(gradient: Tensor, norm: Tensor, max_norm: Tensor | float) -> Tensor:

@@ -22,7 +22,9 @@ class EditDetector:
         modules, ours, theirs = _extractor_modules(actor), learned_tensors(average), learned_tensors(actor)
         if not same_objects(modules, self._modules) or [x.shape for x in ours] != [x.shape for x in theirs]:
             average.restart(actor)
-        average.to(actor.flat.device)
+        for copy, original in zip(learned_tensors(average), theirs, strict=True):
+            if copy.device != original.device:
+                copy.data = copy.data.to(original.device)
         self._actor, self._average, self._modules = actor, average, modules
         self._seen.follow(theirs)
 

@@ -8,7 +8,7 @@ from typing import Any, Generic
 import numpy as np
 import torch as th
 
-from sb3_neuroflow.arrays import Array, ops
+from sb3_neuroflow.arrays import Array, device_of, ops
 from sb3_neuroflow.spaces.normalizer import Normalizer
 from sb3_neuroflow.spaces.observations import WHOLE
 
@@ -96,13 +96,13 @@ def next_features(normalizer: Normalizer, inputs: Array) -> list[Array]:
 
 def _extract(normalizer: Normalizer, extractor: Extract, prepared: dict[str, Array]) -> Array:
     """An extractor gets what SB3 would give it: tensors in the space's shapes, with categories one-hot."""
-    layout, shaped = normalizer.layout, {}
+    layout, shaped, device = normalizer.layout, {}, device_of(extractor)
     for key, x in prepared.items():
         part = layout.parts[key]
         tensor = th.from_numpy(np.require(x, requirements=("C", "W"))) if isinstance(x, np.ndarray) else x
-        shaped[key] = tensor if part.categories else tensor.unflatten(1, part.shape or (1,))
+        shaped[key] = (tensor if part.categories else tensor.unflatten(1, part.shape or (1,))).to(device)
     observation = shaped if layout.is_dict else shaped[WHOLE]
     if isinstance(x, np.ndarray):
         with th.no_grad():
-            return extractor(observation).numpy()
-    return extractor(observation)
+            return extractor(observation).numpy(force=True)
+    return extractor(observation).to(x.device)

@@ -14,13 +14,12 @@ from numpy.typing import ArrayLike
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import get_device
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from sb3_neuroflow import checks
-from sb3_neuroflow.arrays import Array, to_numpy
-from sb3_neuroflow.networks import options
+from sb3_neuroflow.arrays import Array, device_of, to_numpy
+from sb3_neuroflow.networks import options, placement
 from sb3_neuroflow.networks.actor import Actor, AveragedActor, learned_tensors
 from sb3_neuroflow.networks.averaging import EditDetector
 from sb3_neuroflow.networks.cells import CELLS
@@ -242,9 +241,10 @@ class MlpLiquidPolicy(BasePolicy):
         if not hasattr(self.units, "optimizer"):
             self.units.optimizer = th.optim.Adam([self.units.log_temperature], lr=learning_rate)
 
-    def place(self, device: th.device | str) -> Self:
-        """``to``, where "auto" takes a GPU only for a feature extractor: the rest is far quicker on the CPU."""
-        return self.to("cpu" if device == "auto" and self._only_flattens else get_device(device))
+    @property
+    def extractor_device(self) -> th.device:
+        """``device`` is that of the liquid networks."""
+        return device_of(self.critic.features_extractor) or self.device
 
     def set_training_mode(self, mode: bool) -> None:
         # SB3 calls this at every step, and only feature extractors and activations can have a mode.
@@ -391,17 +391,26 @@ class MlpLiquidPolicy(BasePolicy):
                 space = spaces.Dict([(key, space[key]) for key in keys])
         if not reordered and self._sizes_with(usual) == self.sizes:
             return
-        device, optimizer = self.device, getattr(self.actor, "optimizer", None)
+        device, extractor_device = self.device, self.extractor_device
+        optimizer = getattr(self.actor, "optimizer", None)
         self.observation_space = self._arguments["observation_space"] = space
         with th.random.fork_rng([]):
             self._build(usual)
-        self.to(device)
+        placement.move_extractors(self.to(device), extractor_device)
         if optimizer is not None:
             self.make_optimizers(optimizer.param_groups[0]["lr"])
 
+    def parameters_to_vector(self) -> np.ndarray:
+        """SB3's own needs all parameters on one device, as does its ``load_from_vector``."""
+        self.actor_stepper()
+        return np.concatenate([to_numpy(x).ravel() for x in self.parameters()])
+
+    @th.no_grad()
     def load_from_vector(self, vector: np.ndarray) -> None:
+        pieces = th.tensor(vector).split([x.numel() for x in self.parameters()])
         with self._loading():
-            super().load_from_vector(vector)
+            for parameter, piece in zip(self.parameters(), pieces, strict=True):
+                parameter.copy_(piece.view_as(parameter))
 
     def __getstate__(self) -> dict[str, object]:
         self.actor_stepper()
@@ -433,7 +442,9 @@ class MlpLiquidPolicy(BasePolicy):
     def load(cls, path: files.Target, device: th.device | str = "auto", *, trusted: bool = False) -> Self:
         """Load what ``save`` wrote. A file that holds code is refused unless it is ``trusted``."""
         with files.reader(path, "pth", "a liquid policy") as file:
-            return cls.from_saved(formats.read(file, formats.POLICY, trusted)).place(device)
+            policy = cls.from_saved(formats.read(file, formats.POLICY, trusted))
+        placement.place(policy, device)
+        return policy
 
 
 class CnnLiquidPolicy(MlpLiquidPolicy):
