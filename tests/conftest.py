@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -9,6 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 from hypothesis import settings
 
+gc.set_threshold(50_000)  # by default, a tenth of the tests' time goes into scanning the modules that they import
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

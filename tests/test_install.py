@@ -38,6 +38,7 @@ def test_an_install_trains_saves_loads_and_predicts_outside_the_checkout(source,
         pytest.skip("needs a git checkout")
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", "installed", target)
     assert (tmp_path / "installed" / "bin" / "neuroflow").is_file()
-    output = run(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": str(tmp_path / "installed")})
+    variables = {"PYTHONPATH": str(tmp_path / "installed"), "NUMBA_DISABLE_JIT": str(int(source == "git"))}
+    output = run(sys.executable, "-c", USE, env=os.environ | variables)  # compiling the kernels once is enough
     assert output.splitlines()[-1] == "24 (1,)" and "\nensemble " in output
     assert "int policy_step(" in (tmp_path / "policy.h").read_text()

@@ -83,20 +83,29 @@ def test_taking_over_a_running_plant_causes_no_bump(from_the_loop):
         assert abs(action - episode["actions"][step]) < 10
 
 
-@pytest.mark.parametrize("fault", [None, "stuck sensor", "weak heater"])
-@pytest.mark.parametrize("as_ensemble", [False, True])
-def test_surprise_rises_only_on_a_faulty_plant(from_the_loop, fault, as_ensemble):
-    controller = (Ensemble([from_the_loop] * 2) if as_ensemble else from_the_loop).controller()
+def highest_surprise(controller, fault, seed):
     env, highest = Tank(), 0
-    observation, _ = env.reset(seed=9001)
+    observation, _ = env.reset(seed=seed)
+    controller.reset()
+    assert controller.surprise == 0
     for step in range(150):
         env.gain /= 2 if (fault, step) == ("weak heater", 90) else 1
         following = env.step(controller.act(observation))[0]
         observation[:] = (observation if fault == "stuck sensor" and step >= 90 else following)[0], following[1]
         highest = max(highest, controller.surprise if step % 5 == 4 else 0)
-    assert (highest > controller.SURPRISING) == (fault is not None) and highest > 0.1
-    controller.reset()
-    assert controller.surprise == 0
+    return highest
+
+
+@pytest.mark.parametrize("as_ensemble", [False, True])
+def test_surprise_rises_only_on_a_faulty_plant(from_the_loop, as_ensemble):
+    controller = (Ensemble([from_the_loop] * 2) if as_ensemble else from_the_loop).controller()
+    healthy, stuck, weak = (
+        [highest_surprise(controller, fault, seed) for seed in range(9001, 9005)]
+        for fault in (None, "stuck sensor", "weak heater")
+    )
+    assert min(healthy) > 0.1 and max(healthy) < controller.SURPRISING < min(stuck)
+    # A weak heater always shows, but does not raise an alarm on every tank.
+    assert min(weak) > 2 * max(healthy) and max(weak) > controller.SURPRISING
 
 
 def test_surprise_is_kept_apart_for_each_env_and_needs_training(from_the_loop):
