@@ -24,7 +24,7 @@ SECTIONS = {
         *(training.learn, training.sizes, training.pictures, training.agents_and_goals, training.collect),
         *(training.million_steps, training.long_run),
         *(acting.predict, acting.ensemble, acting.c_export),
-        *(processes.logs, processes.start_up, processes.threads, processes.workers),
+        *(processes.logs, processes.start_up, processes.first_learn, processes.threads, processes.workers),
     )
 } | ({"gpu": training.gpu} if th.cuda.is_available() else {})
 

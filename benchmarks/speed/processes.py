@@ -35,6 +35,21 @@ def start_up():
     yield versus("neuroflow --help", times["help"], "import stable_baselines3", times["sb3"], 1)
 
 
+def first_learn():
+    """The same script twice, on a cache of kernels that starts empty."""
+    script = """
+import os, time
+os.environ["NUMBA_CACHE_DIR"] = {!r}
+from sb3_neuroflow import NeuroFlow
+model, started = NeuroFlow("MlpPolicy", "Pendulum-v1", device="cpu"), time.perf_counter()
+model.learn(1016)
+print(time.perf_counter() - started)
+"""
+    with tempfile.TemporaryDirectory() as folder:
+        first, second = (float(_finish(_start("-c", script.format(folder)))) for _ in range(2))
+    yield versus("the first learn() on a machine, up to its 16th update", first, "a later one", second, 1)
+
+
 _TIMED_RUN = """
 import sys, time, torch
 from sb3_neuroflow import NeuroFlow

@@ -17,7 +17,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from benchmarks.speed.timing import ENV, ours, sac, seconds_per_call, stepper, versus
+from benchmarks.speed.timing import ENV, Seconds, ours, sac, seconds_per_call, stepper, versus
 from benchmarks.tasks import Catch, Recall
 from sb3_neuroflow._accel import machine
 from sb3_neuroflow._accel.tape import Tape
@@ -106,6 +106,7 @@ def sizes():
         "Discrete actions": dict(env="CartPole-v1"),
         "MultiDiscrete, 8 x 10": dict(env=wide),
         "Dict observations": dict(env=Recall(form="dict"), policy="MultiInputPolicy"),
+        "walker": dict(env=gym.make("walker-run-v0")),
         "Humanoid": dict(env="Humanoid-v5"),
         "windows of 4": dict(sequence_length=4),
         "windows of 256": dict(sequence_length=256),
@@ -234,7 +235,8 @@ def long_run():
     for _ in range(10):
         started = time.perf_counter()
         model.learn(2000, reset_num_timesteps=False)
-        laps.append((time.perf_counter() - started, psutil.Process().memory_info().rss))
-    (early, early_memory), (late, late_memory) = np.median(laps[1:4], 0), np.median(laps[7:], 0)
-    yield versus("learn() per step, laps 8 to 10 of the buffer", late / 2000, "laps 2 to 4", early / 2000)
-    yield dict(measure="memory growth between those laps", ours=(late_memory - early_memory) / 1e6, unit="MB")
+        laps.append(((time.perf_counter() - started) / 2000, psutil.Process().memory_info().rss))
+    (early, early_memory), (late, late_memory) = np.transpose(laps[1:4]), np.transpose(laps[7:])
+    yield versus("learn() per step, laps 8 to 10 of the buffer", Seconds.of(late), "laps 2 to 4", Seconds.of(early))
+    growth = np.median(late_memory) - np.median(early_memory)
+    yield dict(measure="memory growth between those laps", ours=growth / 1e6, unit="MB")
