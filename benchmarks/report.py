@@ -82,16 +82,19 @@ def _by_key(suite, goal):
     return table(["Task", "Setting", "Steps", "Goal", "Median", "Met", "Each seed"], rows)
 
 
+def _steps_until(goal, result):
+    steps = next((steps for steps, _, score in result["curve"] if score >= goal), None)
+    return f"{steps / 1000:.3g}k" if steps else f"over {result['steps'] // 1000}k"
+
+
 def critic_view():
     rows = []
-    for label in suites.HALF_BLIND:
-        results = runs.select("critic_view", label, "HalfBlindCheetah-v0")
-        reached = [
-            next((f"{x[0] // 1000}k" for x in r["curve"] if x[2] >= 1500), f"not in {r['steps'] // 1000}k")
-            for r in results
-        ]
-        rows.append([label, ", ".join(reached) or "not run", _each(results)])
-    return table(["Setting", "Steps until a return of 1500", "Final return"], rows)
+    for env, task in suites.HALF_BLIND.items():
+        for label in suites.VIEWS:
+            results = runs.select("critic_view", label, env)
+            reached = ", ".join(_steps_until(task.goal, result) for result in results)
+            rows.append([f"{env} ({task.goal})", label, reached or "not run", _each(results)])
+    return table(["Task (return)", "Setting", "Steps until that return", "Final return"], rows)
 
 
 def sac_entries():

@@ -94,6 +94,10 @@ ABLATIONS = {
     "the heads hold whole values": ({"networks.units.CENTRING": 0.0}, {}),
 }
 HALF_BLIND = {
+    "HalfBlindPole-v0": Task(300, 12_000, episodes=50),
+    "HalfBlindCheetah-v0": Task(1500, 20_000, episodes=10),
+}
+VIEWS = {
     "critic_only": dict(critic_only=["true_state"]),
     "without the true state": dict(env_wrapper=[{"gymnasium.wrappers.FilterObservation": dict(filter_keys=["seen"])}]),
 }
@@ -155,9 +159,9 @@ def ablations():
 
 def critic_view():
     for seed in THREE:
-        for label, changes in HALF_BLIND.items():
-            options = dict(settings=defaults(20_000, **changes), curve_every=1000, curve_episodes=2, episodes=10)
-            yield Run(label, "HalfBlindCheetah-v0", seed, **options)
+        for env, task in HALF_BLIND.items():
+            scoring = dict(curve_every=task.steps // 20, curve_episodes=task.episodes // 5, episodes=task.episodes)
+            yield from (Run(x, env, seed, defaults(task.steps, **changes), **scoring) for x, changes in VIEWS.items())
 
 
 def sac_entries():

@@ -11,12 +11,6 @@ from benchmarks.race.courses import COURSES
 from benchmarks.race.entrants import ENTRANTS
 
 
-def _time(label, name, settings):
-    done = [result["seed"] for result in runs.select("race", label, name)]
-    for seed in (seed for seed in COURSES[name].seeds if seed not in done):
-        runs.append("race", heat.run(label, name, settings, seed, COURSES[name].cut_off))
-
-
 def _in_a_fresh_process(function, *arguments):
     """So that start-up is that of a new script, and RLtools never meets torch."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -33,7 +27,7 @@ def main():
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", JAX_PLATFORMS="cpu")
     for name in args.only:
         for label in (label for label in args.labels if ENTRANTS[label].enters(COURSES[name])):
-            _in_a_fresh_process(_time, label, name, _in_a_fresh_process(search.tuned_settings, label, name))
+            _in_a_fresh_process(heat.complete, label, name, _in_a_fresh_process(search.tuned_settings, label, name))
             print(name, label, [result["seconds"] for result in runs.select("race", label, name)], flush=True)
     report.publish("race")
 

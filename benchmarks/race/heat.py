@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from benchmarks import runs
 from benchmarks.race.courses import COURSES
 from benchmarks.race.entrants import ENTRANTS
-from benchmarks.runs import EVALUATION_SEED
 
 HOLD = 3  # evaluations in a row
 FEWEST_STEPS, GROWTH = 250, 0.1  # between evaluations; the second is a share of the steps so far
@@ -45,7 +45,7 @@ class Stopwatch:
 
 
 def _mean_return(agent, envs):
-    observations = np.array([env.reset(seed=EVALUATION_SEED + i)[0] for i, env in enumerate(envs)])
+    observations = np.array([env.reset(seed=runs.EVALUATION_SEED + i)[0] for i, env in enumerate(envs)])
     state, running, total = None, set(range(len(envs))), 0.0
     while running:
         actions, state = agent.predict(observations, state)
@@ -78,3 +78,10 @@ def run(label, name, settings, seed, cut_off):
         agent.train(go_on)
     result = dict(label=label, env=name, seed=seed, seconds=streak[0] if len(streak) == HOLD else None)
     return result | dict(cut_off=cut_off, start_up=round(stopwatch.start_up, 1), settings=settings, curve=curve)
+
+
+def complete(label, name, settings):
+    """Time each seed that has no result yet."""
+    done = [result["seed"] for result in runs.select("race", label, name)]
+    for seed in (seed for seed in COURSES[name].seeds if seed not in done):
+        runs.append("race", run(label, name, settings, seed, COURSES[name].cut_off))
