@@ -1,4 +1,4 @@
-"""Several agents: with the critic's view of the state, without it, and SB3's PPO for the same seconds."""
+"""Several agents: with the critic's view of the state, without it, and SB3's PPO for the same CPU seconds."""
 
 import importlib
 import time
@@ -21,16 +21,16 @@ def _score(model, make, with_state):
 
 def measure(label, task, seed):
     make, with_state = importlib.import_module(f"mpe2.{task}").parallel_env, label == "defaults"
-    env, started = MultiAgentVecEnv([make] * COPIES, with_state), time.perf_counter()
+    env, started = MultiAgentVecEnv([make] * COPIES, with_state), time.process_time()
     if label == "PPO":
         ours = next((x for x in runs.select("agents", "defaults", task) if x["seed"] == seed), None)
         if ours is None:
             raise ValueError("PPO gets the seconds that the defaults took, so run those first.")
         model = PPO("MultiInputPolicy", env, n_steps=256, batch_size=256, seed=seed, device="cpu")
-        model.learn(10**9, lambda *_: time.perf_counter() - started < ours["seconds"])
+        model.learn(10**9, lambda *_: time.process_time() - started < ours["seconds"])
     else:
         model = NeuroFlow("MultiInputPolicy", env, seed=seed).learn(TASKS[task])
-    seconds = round(time.perf_counter() - started, 1)
+    seconds = round(time.process_time() - started, 1)
     return {"steps": model.num_timesteps, "seconds": seconds, "return": _score(model, make, with_state)}
 
 

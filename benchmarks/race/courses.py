@@ -17,10 +17,20 @@ class Course(NamedTuple):
     discrete: bool = False
     frames: tuple[int, ...] = (1,)  # the stacks that an algorithm without memory may choose from
     large: bool = False
+    pictures: bool = False
 
     @property
     def seeds(self):
         return range(3 if self.large else 5)
+
+    @property
+    def episodes(self):
+        """In one evaluation. A game of catch is short, and only won or lost."""
+        return 3 if self.large else 50 if self.pictures else 10
+
+    @property
+    def policy(self):
+        return "CnnPolicy" if self.pictures else "MlpPolicy"
 
 
 COURSES = {
@@ -29,6 +39,7 @@ COURSES = {
     "CartPole-v1": Course(475, 30, discrete=True),
     "CartPoleNoVel-v1": Course(475, 40, discrete=True, frames=(2, 4)),
     "popgym-RepeatFirstEasy-v0": Course(0.9, 20, discrete=True, frames=(52,)),  # a whole episode
+    "Catch-v0": Course(0.9, 60, discrete=True, frames=(4,), pictures=True),
     "walker-walk-v0": Course(800, 150, large=True),
     "HalfCheetahPositions-v0": Course(4000, 150, frames=(2, 4), large=True),
 }
@@ -50,14 +61,16 @@ class _Stacked(gym.Wrapper):
 
     def __init__(self, env, frames):
         super().__init__(env)
-        self.observation_space = spaces.Box(-np.inf, np.inf, (frames * env.observation_space.shape[0],))
+        *picture, self.size = env.observation_space.shape
+        low, high, self.dtype = (0, 255, np.uint8) if picture else (-np.inf, np.inf, np.float32)
+        self.observation_space = spaces.Box(low, high, (*picture, frames * self.size), self.dtype)
 
     def _push(self, observation):
-        self.stack = np.concatenate((self.stack[len(observation) :], observation), dtype=np.float32)
+        self.stack = np.concatenate((self.stack[..., self.size :], observation), -1, dtype=self.dtype)
         return self.stack
 
     def reset(self, **options):
-        (observation, info), self.stack = self.env.reset(**options), np.zeros(self.observation_space.shape)
+        (observation, info), self.stack = self.env.reset(**options), np.zeros(self.observation_space.shape, self.dtype)
         return self._push(observation), info
 
     def step(self, action):

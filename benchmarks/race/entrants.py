@@ -47,7 +47,7 @@ def _neuroflow(name, settings, seed, stopwatch):
             return record(*arguments)
 
     stopwatch.undo.enter_context(mock.patch.object(acceleration.Runner, "_record", timed))
-    return _LikeSB3(NeuroFlow, "MlpPolicy", name, settings, seed)
+    return _LikeSB3(NeuroFlow, courses.COURSES[name].policy, name, settings, seed)
 
 
 def _algorithm(path, stopwatch):
@@ -71,7 +71,7 @@ def _off_policy(path, name, settings, seed, stopwatch):
     arguments |= dict(train_freq=steps, gradient_steps=updates, policy_kwargs=sizes, buffer_size=200_000)
     if "exploring" in arguments:
         arguments |= dict(exploration_fraction=arguments.pop("exploring") / ENDLESS, exploration_final_eps=0.04)
-    return _LikeSB3(_algorithm(path, stopwatch), "MlpPolicy", name, arguments, seed, frames)
+    return _LikeSB3(_algorithm(path, stopwatch), courses.COURSES[name].policy, name, arguments, seed, frames)
 
 
 def _on_policy(path, name, settings, seed, stopwatch):
@@ -120,6 +120,11 @@ class _RLtools:
         return [self.state.action(np.float32(row)) for row in observations], None
 
 
+_ON_PICTURES = dict(
+    learning_rate=[1e-3, 3e-4, 2e-3], batch_size=[32, 64], learning_starts=[300, 1000], gamma=[0.9, 0.99]
+)
+
+
 def _sac(course):
     small = dict(learning_rate=[3e-3, 1e-3, 6e-3], gamma=[0.96, 0.9, 0.98], width=[64, 32, 128])
     small |= dict(learning_starts=[600, 250, 1000], tau=[0.03, 0.01, 0.1])
@@ -138,6 +143,9 @@ def _rltools(course):
 
 
 def _dqn(course):
+    if course.pictures:
+        space = dict(round=[[4, 1], [4, 2], [4, 4]], n_steps=[3, 1, 5], exploring=[1000, 3000], width=[64])
+        return _ON_PICTURES | space | dict(target_update_interval=[100, 30, 300], frames=course.frames)
     space = dict(learning_rate=[2.3e-3, 1e-3, 5e-3], gamma=[0.99, 0.97], width=[128, 64, 256], batch_size=[64, 128])
     space |= dict(round=[[256, 128], [64, 32], [256, 64]], n_steps=[3, 1, 5], exploring=[3000, 1000, 8000])
     return space | dict(learning_starts=[1000, 300], target_update_interval=[10], frames=course.frames)
@@ -162,6 +170,8 @@ def _recurrent_ppo(course):
 
 
 def _ours(course):
+    if course.pictures:
+        return _ON_PICTURES | dict(train_freq=[4], gradient_steps=[1, 2, 4], tau=[0.05, 0.15])
     sizes = [dict(actor_neurons=40), dict(actor_neurons=24, net_arch=dict(pi=[32], qf=[32, 32]))]
     space = dict(learning_starts=[500, 250, 1000], learning_rate=[4e-3, 2e-3, 8e-3], batch_size=[64, 128])
     space |= dict(train_freq=[8], gradient_steps=[8, 4], policy_kwargs=sizes, tau=[0.05, 0.15])
@@ -182,18 +192,23 @@ def _is_discrete(course):
     return course.discrete
 
 
+def _but_on_pictures(enters):
+    """There the race is against SB3's DQN alone."""
+    return lambda course: enters(course) and not course.pictures
+
+
 DEFAULTS, TUNED = "NeuroFlow, defaults", "NeuroFlow, tuned"
 ENTRANTS = {
     DEFAULTS: Entrant(_neuroflow, None),
     TUNED: Entrant(_neuroflow, _ours, lambda course: not course.large),
     "RLtools SAC": Entrant(_RLtools, _rltools, _has_box_actions),
     "SBX SAC": Entrant(partial(_off_policy, "sbx.SAC"), _sb3_sac, _has_box_actions),
-    "SBX DQN": Entrant(partial(_off_policy, "sbx.DQN"), _dqn, _is_discrete),
-    "SBX PPO": Entrant(partial(_on_policy, "sbx.PPO"), _ppo, _is_discrete),
+    "SBX DQN": Entrant(partial(_off_policy, "sbx.DQN"), _dqn, _but_on_pictures(_is_discrete)),
+    "SBX PPO": Entrant(partial(_on_policy, "sbx.PPO"), _ppo, _but_on_pictures(_is_discrete)),
     "SB3 SAC": Entrant(partial(_off_policy, "stable_baselines3.SAC"), _sb3_sac, _has_box_actions),
     "SB3 DQN": Entrant(partial(_off_policy, "stable_baselines3.DQN"), _dqn, _is_discrete),
-    "SB3 PPO": Entrant(partial(_on_policy, "stable_baselines3.PPO"), _ppo),
+    "SB3 PPO": Entrant(partial(_on_policy, "stable_baselines3.PPO"), _ppo, _but_on_pictures(lambda course: True)),
     "RecurrentPPO": Entrant(
-        partial(_on_policy, "sb3_contrib.RecurrentPPO"), _recurrent_ppo, lambda x: x.frames != (1,)
+        partial(_on_policy, "sb3_contrib.RecurrentPPO"), _recurrent_ppo, _but_on_pictures(lambda x: x.frames != (1,))
     ),
 }

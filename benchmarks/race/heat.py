@@ -74,7 +74,7 @@ def run(label, name, settings, seed, cut_off):
         with stopwatch.starting_up():
             agent = ENTRANTS[label].build(name, settings, seed, stopwatch)
         with stopwatch.evaluating():
-            envs = [agent.make_env() for _ in range(3 if course.large else 10)]
+            envs = [agent.make_env() for _ in range(course.episodes)]
         agent.train(go_on)
     result = dict(label=label, env=name, seed=seed, seconds=streak[0] if len(streak) == HOLD else None)
     return result | dict(cut_off=cut_off, start_up=round(stopwatch.start_up, 1), settings=settings, curve=curve)
