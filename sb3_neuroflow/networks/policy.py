@@ -448,12 +448,12 @@ class MlpLiquidPolicy(BasePolicy):
 
 
 class CnnLiquidPolicy(MlpLiquidPolicy):
-    """For images: SB3's ``NatureCNN`` in front of each network."""
+    """For images: SB3's ``NatureCNN`` in front of the networks."""
 
     default_extractor = NatureCNN
 
 
 class MultiInputLiquidPolicy(MlpLiquidPolicy):
-    """For Dict observations: SB3's ``CombinedExtractor`` in front of each network."""
+    """For Dict observations: SB3's ``CombinedExtractor`` in front of the networks."""
 
     default_extractor = CombinedExtractor
