@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch as th
@@ -15,7 +15,6 @@ from sb3_neuroflow.arrays import to_numpy, to_tensor
 from sb3_neuroflow.networks.scan import Scan, torch_scan
 from sb3_neuroflow.watch import Derived, Watch
 
-_Function = TypeVar("_Function", bound=Callable[..., object])
 Engine = Callable[..., Sequence[np.ndarray]]
 
 # A recording may differ from torch by this share of what the function changes, which is what rounding can do to Adam.
@@ -42,7 +41,7 @@ def best_scan(fast: bool) -> Scan:
 
 
 @functools.cache
-def compiled(function: _Function, fast: bool) -> _Function:
+def compiled[Function: Callable[..., object]](function: Function, fast: bool) -> Function:
     """A function of loops over NumPy arrays, as machine code if possible."""
     if not fast or why_unavailable():
         return function

@@ -171,5 +171,5 @@ class Constants:
             self._tensors[x.device] = {name: to_tensor(array, x.device) for name, array in self.numpy.items()}
         return self._tensors[x.device]
 
-    def __reduce__(self) -> tuple[type["Constants"], tuple[dict[str, np.ndarray]]]:
+    def __reduce__(self) -> tuple[type[Constants], tuple[dict[str, np.ndarray]]]:
         return Constants, (self.numpy,)  # torch moves the memory of tensors that are sent to another process

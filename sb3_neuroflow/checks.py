@@ -3,16 +3,14 @@
 import difflib
 import math
 from collections.abc import Collection, Iterable
-from typing import Any, TypeVar
-
-_T = TypeVar("_T")
+from typing import Any
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False) -> float:
     """A finite number in [low, high], or (low, high] if ``above``. YAML reads ``3e-4`` as text, so text counts."""
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         result = math.nan
     if not (math.isfinite(result) and low <= result <= high) or (above and result == low):
         limits = [f"{'above' if above else 'at least'} {low:g}"] * (low > -math.inf)
@@ -29,7 +27,7 @@ def count(name: str, value: object, low: int = 0, high: float = math.inf) -> int
     return int(result)
 
 
-def one_of(name: str, value: _T, choices: Collection[object]) -> _T:
+def one_of[T](name: str, value: T, choices: Collection[object]) -> T:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {list(choices)}, but got {value!r}.")
     return value

@@ -43,7 +43,7 @@ def _as_data(name: str, value: Any) -> object:
     if name in settings.SCHEDULES and callable(value) and not isinstance(value, ScheduleTable):
         try:
             return ScheduleTable.of(value)
-        except (ArithmeticError, ValueError, LookupError):  # it is not defined over the whole run, so it stays code
+        except ArithmeticError, ValueError, LookupError:  # it is not defined over the whole run, so it stays code
             pass
     return value
 

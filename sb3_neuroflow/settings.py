@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -27,7 +27,6 @@ from sb3_neuroflow.replay.hindsight import KEYWORDS, HindsightBuffer
 from sb3_neuroflow.spaces.observations import ElapsedTime
 from sb3_neuroflow.watch import same_objects
 
-_T = TypeVar("_T")
 Check = Callable[[str, Any], object]  # takes the argument's name and value, and returns the value in its proper form
 
 MAX_WINDOW = 10_000
@@ -147,7 +146,7 @@ def _buffer_class(name: str, given: object) -> type[SequenceReplayBuffer]:
     return given
 
 
-def _argument(default: _T, check: Check = lambda name, value: value, fixed: bool = False) -> _T:
+def _argument[T](default: T, check: Check = lambda name, value: value, fixed: bool = False) -> T:
     """:param fixed: whether the networks or the buffer are built from it, so that it cannot change afterwards"""
     return field(default=default, metadata=dict(check=check, fixed=fixed))
 

@@ -7,14 +7,11 @@ holds addresses or copies (a tape, NumPy views, the averaged actor) asks one of 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 from operator import attrgetter, is_, is_not
-from typing import Generic, TypeVar
 
 import torch as th
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-_T = TypeVar("_T")
-_Source = TypeVar("_Source")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _END = object()
 _requires_grad = attrgetter("requires_grad")
@@ -25,7 +22,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 
 def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
+    return len(first) == len(second) and all(map(is_, first, second, strict=True))
 
 
 def members_of(*modules: nn.Module) -> list[Collection[object]]:
@@ -69,24 +66,24 @@ class Watch:
 
     def changed(self) -> bool:
         return (
-            any(map(is_not, chain.from_iterable(self._places), self._objects))
+            any(map(is_not, chain.from_iterable(self._places), self._objects, strict=False))
             or any(self._empty)
             or [*map(Tensor.data_ptr, self._tensors)] != self._addresses
             or (bool(self._parameters) and self._read_marks() != self._marks)
         )
 
 
-class Derived(Generic[_Source, _T]):
+class Derived[Source, T]:
     """A value that is built on first use, and again whenever what it was built from has changed.
 
     :param build: returns the value and the ``Watch`` over its ingredients
     """
 
-    def __init__(self, build: Callable[[_Source], tuple[_T, Watch]]) -> None:
+    def __init__(self, build: Callable[[Source], tuple[T, Watch]]) -> None:
         self._build = build
-        self._built: tuple[_T, Watch] | None = None
+        self._built: tuple[T, Watch] | None = None
 
-    def of(self, source: _Source) -> _T:
+    def of(self, source: Source) -> T:
         if self._built is None or self._built[1].changed():
             self._built = None  # if the build fails, the old value must not be used again
             self._built = self._build(source)

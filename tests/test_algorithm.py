@@ -141,6 +141,7 @@ def test_a_cut_joins_no_episodes_and_is_no_terminal_state(cut):
 
 
 def test_a_real_ctrl_c_waits_for_the_row_to_be_written(monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     model = small(Counter()).learn(25)
     add = model.replay_buffer.add
     monkeypatch.setattr(model.replay_buffer, "add", lambda *row: (os.kill(os.getpid(), signal.SIGINT), add(*row)))

@@ -107,7 +107,7 @@ def test_run_rebuilds_for_another_python_and_says_how_to_get_the_cpu_build():
     for name in ("run", "constraints.txt", "pyproject.toml"):
         shutil.copy(ROOT / name, name)
     outputs = []
-    for version in (11, 11, 12):
+    for version in (14, 14, 15):
         python = Path(f"python{version}").absolute()
         python.write_text(FAKE_PYTHON.format(version=version))
         python.chmod(0o755)

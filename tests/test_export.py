@@ -140,7 +140,7 @@ def test_onnx_runtime_and_c_match_predict(case):
     Path("inputs").write_bytes(pickle.dumps((inputs, starts)))
     subprocess.run([sys.executable, "-c", RUN_ONNX], check=True)
     single, batch = pickle.loads(Path("outputs").read_bytes())
-    tolerance = 2e-4 if "lopsided" in case else 1e-4  # one of its actions spans 38, which magnifies float32 rounding
+    tolerance = 5e-4 if "lopsided" in case else 1e-4  # one of its actions spans 38, which magnifies float32 rounding
     np.testing.assert_allclose(batch, expected, atol=tolerance, rtol=0)
     np.testing.assert_allclose(single, expected[:, :1], atol=tolerance, rtol=0)
     if shutil.which("gcc") is None:

@@ -53,8 +53,6 @@ def test_files_act_the_same_keep_every_step_and_go_on_training(saved, name):
     if holds_code:
         with pytest.raises(ValueError, match=f"code in its critic_learning_rate.*{REFUSED[4:]}"):
             NeuroFlow.load(folder / "model")
-        if sys.version_info[:2] != (3, 11):
-            pytest.skip("pickled code only runs on the version of Python that wrote it")
     model = NeuroFlow.load(folder / "model", make_env(), device="cpu", trusted=holds_code)
     model.load_replay_buffer(folder / "buffer")
     controllers = [model.controller(), Ensemble.load(folder / "model").controller()]
@@ -219,7 +217,7 @@ def test_a_file_that_calls_a_function_is_refused_and_nothing_runs(make):
         assert not Path("ran").exists()
         try:
             load(trusted=True)
-        except (ValueError, TypeError):  # most of these files make no sense
+        except ValueError, TypeError:  # most of these files make no sense
             pass
         Path("ran").rmdir()
 

@@ -98,14 +98,11 @@ def test_an_unfinished_file_is_explained(config, message, capsys):
     assert message in str(raised.value) + capsys.readouterr().err
 
 
-def test_an_entry_from_sac_yml_works_without_its_gsde_keys():
+def test_an_entry_from_sac_yml_works_unchanged():
     entry = yaml.safe_load((Path(rl_zoo3.__file__).parent / "hyperparams/sac.yml").read_text())["BipedalWalker-v3"]
-    del entry["use_sde"]
-    entry["policy_kwargs"] = entry["policy_kwargs"].replace(", use_expln=True", "")
-    train(
-        "BipedalWalker-v3", "-n 64 -params learning_starts:8 gradient_steps:2", yaml.dump({"BipedalWalker-v3": entry})
-    )
-    assert NeuroFlow.load("logs/neuroflow/BipedalWalker-v3_1/BipedalWalker-v3.zip")._n_updates == 2
+    train("Pendulum-v1", "-n 64 -params learning_starts:8 gradient_steps:2", yaml.dump({"Pendulum-v1": entry}))
+    model = NeuroFlow.load("logs/neuroflow/Pendulum-v1_1/Pendulum-v1.zip")
+    assert model._n_updates == 2 and model.use_sde
 
 
 def test_masks_costs_time_and_priorities_through_the_zoo(capsys):

@@ -67,10 +67,9 @@ def headline():
 
 
 def start_up():
-    """The first run in each process has paid for the imports."""
-    firsts = {
-        label: [x["start_up"] for x in runs.load("race") if (x["label"], x["seed"]) == (label, 0)] for label in ENTRANTS
-    }
+    """On the small tasks. The first run in each process has paid for the imports."""
+    small = [x for x in runs.load("race") if not (COURSES[x["env"]].large or COURSES[x["env"]].pictures)]
+    firsts = {label: [x["start_up"] for x in small if (x["label"], x["seed"]) == (label, 0)] for label in ENTRANTS}
     return table(["Entrant", "Seconds of start-up"], [[x, f"{median(each):.1f}"] for x, each in firsts.items() if each])
 
 

@@ -5,12 +5,10 @@ import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
-
-_Function = TypeVar("_Function", bound=Callable[..., object])
 
 # Every fast-math flag except those that assume away NaN and infinity.
 _FAST_MATH = {"contract", "reassoc", "arcp", "nsz"}
@@ -38,12 +36,12 @@ class _Cache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def jit(function: _Function) -> _Function:
+def jit[Function: Callable[..., object]](function: Function) -> Function:
     """For helpers, which are compiled into the kernels that call them."""
     return _compile(no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
 
 
-def kernel(function: _Function, check_bounds: bool = False) -> _Function:
+def kernel[Function: Callable[..., object]](function: Function, check_bounds: bool = False) -> Function:
     """For a function that Python calls. Its machine code is cached on disk."""
     compiled = _compile(nogil=True, boundscheck=check_bounds)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable, so each process compiles for itself

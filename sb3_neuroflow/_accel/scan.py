@@ -89,7 +89,7 @@ def _formulas(step: Step, n_gates: int, neurons: int, timed: bool) -> list[int] 
     with _disable_current_modes(), DisableTorchFunction(), th.inference_mode(False), th.enable_grad():
         try:
             codes = [loops.compiled(formula.derive(step, n_gates, neurons, timed, slopes)) for slopes in (False, True)]
-        except (NotRecordableError, RuntimeError):  # the second, if the equation needs more than one neuron
+        except NotRecordableError, RuntimeError:  # the second, if the equation needs more than one neuron
             return None
         return codes if _agrees(step, codes[1], n_gates, neurons, timed) else None
 

@@ -17,7 +17,7 @@ class Place(NamedTuple):
     strides: tuple[int, ...]
     extent: int  # from the first float that is touched to just past the last
 
-    def overlaps(self, other: "Place") -> bool:
+    def overlaps(self, other: Place) -> bool:
         return self.storage == other.storage and -other.extent < other.offset - self.offset < self.extent
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _MOST_ENVS = 20
 
 
-def _row(name: str, score: "Score") -> dict[str, Any]:
+def _row(name: str, score: Score) -> dict[str, Any]:
     episodes = len(score.returns)
     means = dict(mean_return=score.mean, ci95=score.margin, mean_length=sum(score.lengths) / episodes)
     return {

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _TABLE_OPTIONS = ("episode", "time", "max_gap", "terminated", "encoding")
 
 
-def _action_space(args: argparse.Namespace) -> "spaces.Space":
+def _action_space(args: argparse.Namespace) -> spaces.Space:
     import numpy as np
     from gymnasium import spaces
 
@@ -29,7 +29,7 @@ def _action_space(args: argparse.Namespace) -> "spaces.Space":
     return spaces.Box(low, high)
 
 
-def _read(args: argparse.Namespace) -> tuple[Any, "spaces.Space | None"]:
+def _read(args: argparse.Namespace) -> tuple[Any, spaces.Space | None]:
     if args.minari:
         return extras.require("minari", "logs").load_dataset(args.log), None
     if not (args.observations and args.actions) or (args.reward is None) == (args.track is None):
@@ -39,7 +39,7 @@ def _read(args: argparse.Namespace) -> tuple[Any, "spaces.Space | None"]:
 
     from sb3_neuroflow.logs import read_episodes
 
-    def tracking_error(table: "pd.DataFrame") -> "pd.Series":
+    def tracking_error(table: pd.DataFrame) -> pd.Series:
         return -(table[args.track[0]].shift(-1) - table[args.track[1]]).abs()
 
     space, more = _action_space(args), {name: getattr(args, name) for name in _TABLE_OPTIONS}

@@ -23,7 +23,7 @@ class EnsembleController:
 
     SURPRISING = SURPRISING
 
-    def __init__(self, ensemble: "Ensemble", deterministic: bool = True, track_values: bool = False) -> None:
+    def __init__(self, ensemble: Ensemble, deterministic: bool = True, track_values: bool = False) -> None:
         self.ensemble, self.deterministic = ensemble, deterministic
         self.opinion: Opinion | None = None
         self._starts: np.ndarray | None = None

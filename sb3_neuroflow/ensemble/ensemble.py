@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch as th
@@ -24,7 +24,6 @@ from sb3_neuroflow.spaces import action_type
 from sb3_neuroflow.spaces.observations import Observation, ObservationLayout, Parts, count_rows, split_space
 from sb3_neuroflow.storage import archive, files, formats
 
-_T = TypeVar("_T")
 EnsembleState = tuple[Any, ...]  # the previous action's features, then each group's state in its own form
 
 
@@ -44,7 +43,7 @@ class _Step(NamedTuple):
     after: EnsembleState
 
 
-def _one_each(name: str, values: Sequence[_T] | None, members: int) -> list[_T | None]:
+def _one_each[T](name: str, values: Sequence[T] | None, members: int) -> list[T | None]:
     if values is not None and (isinstance(values, str) or not hasattr(values, "__len__") or len(values) != members):
         raise ValueError(f"{name} must be a list with one entry for each of the {members} members, but got {values!r}.")
     return [None] * members if values is None else list(values)

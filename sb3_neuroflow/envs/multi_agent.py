@@ -35,7 +35,7 @@ def _mask_of(observation: object, info: Mapping[str, Any]) -> Any:
 def _has_state(env: Any) -> bool:
     try:
         return env.state() is not None
-    except (NotImplementedError, AttributeError):
+    except NotImplementedError, AttributeError:
         return False
 
 

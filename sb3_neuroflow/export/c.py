@@ -90,7 +90,7 @@ def _identifier(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", text)
 
 
-def _rename_ports(graph: "GraphProto") -> list[_Port]:
+def _rename_ports(graph: GraphProto) -> list[_Port]:
     """Give the inputs and outputs names that are safe in C, since a Dict's keys may hold anything."""
     ports: list[_Port] = []
     for value in (*graph.input, *graph.output):

@@ -47,7 +47,7 @@ def _metadata(step: ExportedStep) -> dict[str, str]:
 
 
 @float32_by_default()
-def onnx_graph(model: NeuroFlow | Ensemble, any_batch_size: bool, hand_over: bool, agent: str | None) -> "ModelProto":
+def onnx_graph(model: NeuroFlow | Ensemble, any_batch_size: bool, hand_over: bool, agent: str | None) -> ModelProto:
     """The step for batches of any size or of 1."""
     for module in ("onnx", "onnxscript"):
         extras.require(module, "export")

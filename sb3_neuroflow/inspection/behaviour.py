@@ -74,7 +74,7 @@ def _replay(policy: MlpLiquidPolicy, real: Seen[Tensor], played: list[_Step]) ->
     return [to_numpy(th.stack(rows)) for rows in (activity, time_constants, influence)]
 
 
-def episode(model: NeuroFlow, env: gym.Env | VecEnv, seed: int = 0, max_steps: int = 200) -> "Dataset":
+def episode(model: NeuroFlow, env: gym.Env | VecEnv, seed: int = 0, max_steps: int = 200) -> Dataset:
     """Play one deterministic episode in a single env with raw observations. Returns an xarray Dataset.
 
     ``influence[step, past_step]`` is how far the action at ``step`` moves when the observation at ``past_step``

@@ -16,11 +16,11 @@ _MOST_LABELS = 16
 _MOST_LINES = 8
 
 
-def _figure(height: float) -> "Figure":
+def _figure(height: float) -> Figure:
     return extras.require("matplotlib.figure", "plots").Figure((9, height), layout="constrained")
 
 
-def wiring(data: "Dataset") -> "Figure":
+def wiring(data: Dataset) -> Figure:
     """Each layer's weights as a matrix, from ``inspection.wiring``."""
     panels = {"input → inter": data["input_to_inter"]}
     for name in ("inter_to_command", "command_to_command"):
@@ -46,7 +46,7 @@ def wiring(data: "Dataset") -> "Figure":
     return figure
 
 
-def _lines(axes: "Axes", values: np.ndarray, names: Iterable[str], label: str) -> None:
+def _lines(axes: Axes, values: np.ndarray, names: Iterable[str], label: str) -> None:
     lines = [axes.plot(column, drawstyle="steps-mid", linewidth=1.2)[0] for column in values.T[:_MOST_LINES]]
     axes.set_ylabel(label if values.shape[1] <= _MOST_LINES else f"{label}\n(first {_MOST_LINES})")
     if lines:
@@ -55,7 +55,7 @@ def _lines(axes: "Axes", values: np.ndarray, names: Iterable[str], label: str) -
             text.set_parse_math(False)
 
 
-def activity(data: "Dataset") -> "Figure":
+def activity(data: Dataset) -> Figure:
     """The command neurons' activity and time constants beside observations and actions, from ``inspection.episode``."""
     figure = _figure(8)
     seen, acted, active, timed = figure.subplots(4, 1, sharex=True, height_ratios=[1.2, 1, 2, 2])
@@ -71,7 +71,7 @@ def activity(data: "Dataset") -> "Figure":
     return figure
 
 
-def influence(data: "Dataset") -> "Figure":
+def influence(data: Dataset) -> Figure:
     """How much each past observation sways each action, from ``inspection.episode``."""
     figure, sway = _figure(4.2), data["influence"].values
     matrix, by_age = figure.subplots(1, 2, width_ratios=[1.3, 1])

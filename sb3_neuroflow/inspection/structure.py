@@ -65,7 +65,7 @@ def feature_names(policy: MlpLiquidPolicy) -> list[str]:
     return names
 
 
-def wiring(model: NeuroFlow) -> "Dataset":
+def wiring(model: NeuroFlow) -> Dataset:
     """The effective weights of the actor that predicts, as an xarray Dataset. An unwired synapse is 0."""
     xarray = extras.require("xarray", "plots")
     policy, actor = model.policy, model.policy.actor

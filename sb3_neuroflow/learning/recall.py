@@ -21,7 +21,7 @@ class Recalled(NamedTuple):
     critic_command: Tensor
     critic_features: Tensor
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Recalled":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Recalled:
         return Recalled(*map(function, self))
 
 

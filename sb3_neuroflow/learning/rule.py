@@ -10,7 +10,7 @@ A name that ends in ``_t`` belongs to a step, and one that ends in ``_tp1`` to t
 
 import math
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch as th
 from torch import Tensor, nn
@@ -25,8 +25,6 @@ from sb3_neuroflow.replay.windows import Windows
 from sb3_neuroflow.spaces.actions import Actions, Distribution, PolicyTerms
 from sb3_neuroflow.spaces.continuous import ContinuousActions
 from sb3_neuroflow.spaces.discrete import DiscreteActions
-
-Number = TypeVar("Number", float, Tensor)
 
 DISCRETE_ENTROPY_SHARE = 0.15  # of the largest entropy, as the default target
 BOX_ENTROPY = -0.5  # for each entry, as the default target
@@ -64,7 +62,7 @@ class Terms(NamedTuple):
     smoothness: bool = False
 
 
-class Knobs(NamedTuple, Generic[Number]):
+class Knobs[Number: (float, Tensor)](NamedTuple):
     """The numbers that may change between updates."""
 
     gamma: Number

@@ -84,7 +84,7 @@ class Step(NamedTuple):
     importance: Tensor  # of each window; empty under uniform replay
 
     @staticmethod
-    def split(inputs: Sequence[Tensor]) -> tuple["Step", Sequence[Tensor]]:
+    def split(inputs: Sequence[Tensor]) -> tuple[Step, Sequence[Tensor]]:
         return Step(*inputs[:3]), inputs[3:]
 
     @property

@@ -182,4 +182,4 @@ def read_episodes(
         shown = {key: x[rows] for key, x in parts.items()}
         return {"observations": shown.get("", shown)} | {key: x[first : last + 1] for key, x in steps.items()} | names
 
-    return Log(map(cut, firsts.tolist(), lasts.tolist()), summary)
+    return Log(map(cut, firsts.tolist(), lasts.tolist(), strict=True), summary)

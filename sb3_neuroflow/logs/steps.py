@@ -61,7 +61,7 @@ class Episode(NamedTuple):
     terminal: bool
     handed_over: np.ndarray  # the stored action before its first step
 
-    def between(self, start: int, stop: int) -> "Episode":
+    def between(self, start: int, stop: int) -> Episode:
         """Some of its steps, as an episode that takes over from the step before."""
         return Episode(
             {key: x[start : stop + 1] for key, x in self.parts.items()},

@@ -7,13 +7,12 @@ import re
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
 from sb3_neuroflow import extras
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+type Source = str | os.PathLike[str] | pd.DataFrame
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 1000  # for the header, and for a decimal comma

@@ -51,7 +51,7 @@ class Actor(LiquidNetwork):
         return outputs if self.n_command == self.n_cells else levels.lift(outputs, command[..., self.n_cells :])
 
 
-def learned_tensors(network: "LiquidNetwork | AveragedActor") -> list[Tensor]:
+def learned_tensors(network: LiquidNetwork | AveragedActor) -> list[Tensor]:
     """All that training changes in a network."""
     extractor = network.features_extractor
     return [network.flat] if extractor is None else [network.flat, *extractor.parameters(), *extractor.buffers()]

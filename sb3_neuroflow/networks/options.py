@@ -31,7 +31,7 @@ class Sizes(NamedTuple):
         return th.tensor([*self[:5], sum(self.actor_head), *self.critic_head], dtype=th.float32)
 
     @staticmethod
-    def from_tensor(sizes: th.Tensor | None) -> "Sizes | None":
+    def from_tensor(sizes: th.Tensor | None) -> Sizes | None:
         """None for numbers that are no sizes, as when each tensor of a ``state_dict`` has been perturbed."""
         if sizes is None or sizes.shape != (8,) or not all(x in range(MAX_NEURONS + 1) for x in sizes.tolist()):
             return None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 FLOPS_WORTH_A_GPU = 400_000
 
 
-def place(policy: "MlpLiquidPolicy", device: th.device | str) -> None:
+def place(policy: MlpLiquidPolicy, device: th.device | str) -> None:
     """As ``to``, but "auto" takes a GPU only for a costly feature extractor: all else is far quicker on the CPU."""
     policy.to("cpu" if device == "auto" else get_device(device))
     if device == "auto" and policy.sight is Sight.EXTRACTED:
@@ -26,14 +26,14 @@ def place(policy: "MlpLiquidPolicy", device: th.device | str) -> None:
             move_extractors(policy, gpu)
 
 
-def move_extractors(policy: "MlpLiquidPolicy", device: th.device) -> None:
+def move_extractors(policy: MlpLiquidPolicy, device: th.device) -> None:
     for network in (policy.actor, policy.critic, policy.averaged_actor):
         if network.features_extractor is not None:
             network.features_extractor.to(device)
 
 
 @th.no_grad()
-def extraction_flops(policy: "MlpLiquidPolicy") -> int:
+def extraction_flops(policy: MlpLiquidPolicy) -> int:
     """For one observation. Work is counted and not timed, so that one seed gives one result."""
     blank = {key: to_tensor(np.zeros((1, x.size), x.dtype), policy.device) for key, x in policy.layout.parts.items()}
     with FlopCounterMode(display=False) as counter, th.random.fork_rng([]):

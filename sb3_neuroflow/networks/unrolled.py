@@ -55,7 +55,7 @@ class Unrolled:
     @classmethod
     def of(
         cls,
-        policy: "MlpLiquidPolicy",
+        policy: MlpLiquidPolicy,
         windows: Windows[Tensor],
         scan: Scan,
         burn_in: int = 0,

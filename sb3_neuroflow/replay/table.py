@@ -37,7 +37,7 @@ class Table:
         self.columns[name] = np.zeros((len(old), *shape), old.dtype)
         self.row_bytes += (math.prod(shape) - math.prod(old.shape[1:])) * old.itemsize
 
-    def select(self, rows: slice | np.ndarray, limit: int) -> "Table":
+    def select(self, rows: slice | np.ndarray, limit: int) -> Table:
         """A table of just those rows; a slice shares our memory."""
         table = copy.copy(self)
         table.limit, table.columns = limit, {name: column[rows] for name, column in self.columns.items()}

@@ -23,10 +23,10 @@ def _refuse_write(*_: object) -> NoReturn:
     raise ValueError("Each observation is stored once, so next_observations is a copy. Edit observations instead.")
 
 
-def _column(read: Callable[["ArrayViews"], np.ndarray]) -> Any:
+def _column(read: Callable[[ArrayViews], np.ndarray]) -> Any:
     """One of SB3's arrays, as a view of the filled rows: writing to it changes what is learned from."""
 
-    def get(buffer: "ArrayViews") -> np.ndarray:
+    def get(buffer: ArrayViews) -> np.ndarray:
         return buffer._by_env(read(buffer))
 
     return property(get, lambda buffer, value: get(buffer).__setitem__(..., value))

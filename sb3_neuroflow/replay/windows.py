@@ -30,6 +30,6 @@ class Windows(Generic[Array]):
         return parts + others + ([] if self.masks is None else [self.masks])
 
     @staticmethod
-    def from_flat(arrays: Sequence[Array], keys: Collection[str], earlier_keys: Collection[str]) -> "Windows[Array]":
+    def from_flat(arrays: Sequence[Array], keys: Collection[str], earlier_keys: Collection[str]) -> Windows[Array]:
         rest = iter(arrays)
         return Windows({key: next(rest) for key in keys}, {key: next(rest) for key in earlier_keys}, *rest)

@@ -70,7 +70,7 @@ class ContinuousActions(Actions):
     def random(self, rng: np.random.Generator, rows: int, masks: np.ndarray | None) -> np.ndarray:
         return rng.uniform(-1, 1, (rows, self.size)).astype(np.float32)
 
-    def distribution(self, log_std_bounds: tuple[float, float]) -> "SquashedGaussian":
+    def distribution(self, log_std_bounds: tuple[float, float]) -> SquashedGaussian:
         return SquashedGaussian(self, log_std_bounds)
 
 

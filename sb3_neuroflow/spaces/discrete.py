@@ -123,7 +123,7 @@ class DiscreteActions(Actions):
     def random(self, rng: np.random.Generator, rows: int, masks: np.ndarray | None) -> np.ndarray:
         return self.best(rng.random((rows, self.n_features)), masks)
 
-    def distribution(self, log_std_bounds: tuple[float, float]) -> "Categorical":
+    def distribution(self, log_std_bounds: tuple[float, float]) -> Categorical:
         return Categorical(self)
 
 

@@ -14,7 +14,7 @@ from sb3_neuroflow.spaces.observations import WHOLE
 def has_attribute(env: VecEnv, name: str) -> bool:
     try:
         return env.has_attr(name)
-    except (AttributeError, NotImplementedError):  # SuperSuit's and EnvPool's VecEnvs cannot look inside their envs
+    except AttributeError, NotImplementedError:  # SuperSuit's and EnvPool's VecEnvs cannot look inside their envs
         return False
 
 

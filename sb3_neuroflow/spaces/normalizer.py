@@ -46,7 +46,7 @@ class Normalizer(nn.Module):
     pace: Tensor
     change_moments: Tensor
     relative_goal = False  # whether networks read the way to the goal, which serves all goals alike
-    hidden: "Normalizer | None"  # for the keys that only the critic reads
+    hidden: Normalizer | None  # for the keys that only the critic reads
 
     def __init__(
         self, layout: ObservationLayout, standardized: set[str], changing: list[str], scale_images: bool

@@ -6,7 +6,6 @@ import importlib.machinery
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch as th
 from stable_baselines3.common.buffers import BaseBuffer
@@ -14,8 +13,6 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
-
-_T = TypeVar("_T")
 
 # Files name our own classes by these names alone, so that modules may move. The values are their public homes.
 OURS = dict.fromkeys(("MlpLiquidPolicy", "CnnLiquidPolicy", "MultiInputLiquidPolicy"), "sb3_neuroflow")
@@ -100,7 +97,7 @@ def attributes_of(instance: object) -> dict[str, object]:
     return {name: value for name, value in vars(instance).items() if name not in skipped}
 
 
-def rebuild(kind: type[_T], attributes: dict[str, object]) -> _T:
+def rebuild[T](kind: type[T], attributes: dict[str, object]) -> T:
     """An object with these attributes, for which no constructor runs."""
     instance = object.__new__(kind)
     if isinstance(instance, th.nn.Module):

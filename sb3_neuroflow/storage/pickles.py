@@ -18,7 +18,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_neuroflow.storage import names, values
+from sb3_neuroflow.storage import bytecode, names, values
 
 _STORAGES = {"Float": th.float32, "Double": th.float64, "Long": th.int64, "Bool": th.bool, "Half": th.float16}
 
@@ -49,7 +49,7 @@ class Record:
         self.items.append(item)
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(bytecode.Unpickler):
     """:param is_real: says which names may be imported after all"""
 
     def __init__(

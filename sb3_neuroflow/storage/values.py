@@ -3,10 +3,10 @@
 A value that has no such form is pickled, and is marked as code, which only a trusted load will touch.
 """
 
+import io
 import math
 import os
 import pathlib
-import pickle
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFreq, TrainFrequencyUnit
 
 from sb3_neuroflow.learning.rate import FallingRate
-from sb3_neuroflow.storage import names
+from sb3_neuroflow.storage import bytecode, names
 from sb3_neuroflow.storage.stand_ins import Prototype, ScheduleTable
 
 Json = Any
@@ -36,8 +36,6 @@ SPACES: dict[type[spaces.Space], tuple[str, ...]] = {  # with the attributes tha
 def make_space(kind: type[spaces.Space], arguments: dict[str, Any]) -> spaces.Space:
     if kind is spaces.Dict:
         return spaces.Dict(list(arguments["spaces"].items()))  # a list keeps its order, where a dict would be sorted
-    if kind is spaces.Discrete and arguments["dtype"] == np.int64:  # older versions of gymnasium take no type
-        return spaces.Discrete(arguments["n"], start=arguments["start"])
     return kind(**{name: arguments[name] for name in SPACES[kind]})
 
 
@@ -148,7 +146,7 @@ class Decoder:
     def _code(self, label: str, index: int) -> object:
         if not self._trusted:
             raise names.UntrustedError(f"pickled code for {label}")
-        return pickle.loads(self._array(index).tobytes())
+        return bytecode.Unpickler(io.BytesIO(self._array(index).tobytes())).load()
 
     def _class(self, reference: str, code: int | None) -> object:
         try:

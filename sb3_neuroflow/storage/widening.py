@@ -27,7 +27,7 @@ class NarrowWeights(dict[str, Tensor]):
     """A policy's ``state_dict`` as format 1 held it."""
 
 
-def _old_shapes(policy: "MlpLiquidPolicy", network: LiquidNetwork) -> dict[str, tuple[int, ...]]:
+def _old_shapes(policy: MlpLiquidPolicy, network: LiquidNetwork) -> dict[str, tuple[int, ...]]:
     shapes = {name: shape for name, shape in network.shapes.items() if name not in _NEW_BLOCKS}
     rows = {"inter": policy.n_features + policy.actions.n_features, "motor": network.n_inter + network.n_command}
     shapes |= {name: (*shapes[name][:-2], rows[name], shapes[name][-1]) for name in rows.keys() & shapes.keys()}
@@ -38,7 +38,7 @@ def _old_shapes(policy: "MlpLiquidPolicy", network: LiquidNetwork) -> dict[str, 
     return shapes
 
 
-def _widen(policy: "MlpLiquidPolicy", network: LiquidNetwork, old: Tensor, fresh: Tensor, zeros: bool) -> Tensor:
+def _widen(policy: MlpLiquidPolicy, network: LiquidNetwork, old: Tensor, fresh: Tensor, zeros: bool) -> Tensor:
     """:param zeros: whether what is added to an old matrix is zero, and not taken from ``fresh``"""
     shapes, flat = _old_shapes(policy, network), fresh.detach().cpu().clone()
     sizes, blocks = [math.prod(shape) for shape in shapes.values()], network.unpack(flat)
@@ -49,7 +49,7 @@ def _widen(policy: "MlpLiquidPolicy", network: LiquidNetwork, old: Tensor, fresh
     return flat
 
 
-def weights(policy: "MlpLiquidPolicy", old: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+def weights(policy: MlpLiquidPolicy, old: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
     """``old`` for this policy, which is built again if it needs other sizes. Today's weights pass unchanged."""
     if not isinstance(old, NarrowWeights):
         return old
@@ -78,7 +78,7 @@ def weights(policy: "MlpLiquidPolicy", old: Mapping[str, Tensor]) -> Mapping[str
     }
 
 
-def parameters(policy: "MlpLiquidPolicy", old: Mapping[str, Any]) -> Mapping[str, Any]:
+def parameters(policy: MlpLiquidPolicy, old: Mapping[str, Any]) -> Mapping[str, Any]:
     """The same for what ``get_parameters`` returns, with the optimisers' averages."""
     if not isinstance(old.get("policy"), NarrowWeights):
         return old

@@ -78,7 +78,7 @@ def _passing_masks(create_test_env: Callable[..., VecEnv]) -> Callable[..., VecE
 class _OneLoad:
     """Stands in for the class until the next ``load``, whose model then reads the masks of ``env``."""
 
-    def __init__(self, algorithm: "type[BaseAlgorithm] | _OneLoad", env: VecEnv) -> None:
+    def __init__(self, algorithm: type[BaseAlgorithm] | _OneLoad, env: VecEnv) -> None:
         self._algorithm: type[BaseAlgorithm] = algorithm._algorithm if isinstance(algorithm, _OneLoad) else algorithm
         self._env = env
 
