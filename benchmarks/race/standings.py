@@ -35,7 +35,7 @@ def _over_defaults(results, field):
     theirs, ours = _median_seconds(results), _median_seconds(field[DEFAULTS]) if DEFAULTS in field else inf
     if inf == ours or results is field[DEFAULTS]:
         return ""
-    return f"{theirs / ours:.1f}" if theirs < inf else f"over {results[0]['cut_off'] / ours:.1f}"
+    return f"{theirs / ours:.2g}" if theirs < inf else f"over {results[0]['cut_off'] / ours:.1f}"
 
 
 def race():
