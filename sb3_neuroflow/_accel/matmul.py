@@ -53,8 +53,12 @@ def _emit_tile(ll: ir.IRBuilder, rows: int, vectors: int, matrices: list[list[ir
         phi.add_incoming(later, loop)
     simd.leave_alone(ll, ll.cbranch(ll.icmp_signed("<", following, depth), loop, done))
     ll.position_at_end(done)
-    for total, (i, j) in zip(totals, cells, strict=True):
-        simd.store_lanes(ll, place(out, indices[i], j), total, masks[j])
+    # A masked store is slow on AMD's CPUs without AVX-512, so a tile of full width uses none.
+    with ll.if_else(ll.icmp_signed("==", width, number(vectors * WIDTH))) as branches:
+        for branch, chosen in zip(branches, ([None] * vectors, masks), strict=True):
+            with branch:
+                for total, (i, j) in zip(totals, cells, strict=True):
+                    simd.store_lanes(ll, place(out, indices[i], j), total, chosen[j])
 
 
 def _emit_tiles(ll: ir.IRBuilder, matrices: ir.Value, sizes: ir.Value, shape: ir.Value) -> ir.Value:
