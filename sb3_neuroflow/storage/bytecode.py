@@ -8,9 +8,10 @@ import ast
 import inspect
 import opcode
 import pickle
-import sys
 from types import CodeType
 from typing import Any, NamedTuple
+
+from sb3_neuroflow.storage import names
 
 # Python 3.11's operations, each with its name and the number of empty words that follow it.
 _OPERATIONS_311 = {
@@ -146,5 +147,5 @@ class Unpickler(pickle.Unpickler):
 
 def _defined(module: str | None, name: str) -> type | None:
     """The running script's class of this name, if the saved one was a script's too."""
-    found = getattr(sys.modules["__main__"], name, None) if module == "__main__" else None
+    found = names.look_up(module, name) if module == "__main__" else None
     return found if isinstance(found, type) else None

@@ -49,7 +49,7 @@ def is_allowed(candidate: object, bases: tuple[type, ...] = ALLOWED) -> bool:
     return candidate.__module__.partition(".")[0] != "torch" or candidate.__module__.startswith(_TORCH_HOMES)
 
 
-def _look_up(module: str, name: str) -> object:
+def look_up(module: str, name: str) -> object:
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, part, None)
@@ -60,7 +60,7 @@ def name_of(kind: type) -> str | None:
     """How a file refers to a class, or None if no name would find it."""
     if kind.__name__ in OURS and kind.__module__.startswith("sb3_neuroflow."):
         return kind.__name__
-    return f"{kind.__module__}:{kind.__qualname__}" if _look_up(kind.__module__, kind.__qualname__) is kind else None
+    return f"{kind.__module__}:{kind.__qualname__}" if look_up(kind.__module__, kind.__qualname__) is kind else None
 
 
 def _defines_subclass(module: str, name: str) -> bool:
@@ -83,7 +83,7 @@ def find_class(reference: str, trusted: bool, bases: tuple[type, ...] = ALLOWED)
         trusted or reference in OURS or _defines_subclass(module, name.rpartition(".")[2])
     ):
         importlib.import_module(module)
-    found = _look_up(module, name)
+    found = look_up(module, name)
     if isinstance(found, type) and (trusted or is_allowed(found, bases)):
         return found
     if trusted:
